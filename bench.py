@@ -1,0 +1,234 @@
+"""Measures speed and τ beside the baselines. All take turns at each prompt, after a warm-up.
+
+    python bench.py                                 # a few built-in prompts
+    python bench.py --prompts gsm8k mbpp mt-bench   # the papers' test sets, downloaded once
+    python bench.py --sweep                         # each extension, and each size of tree
+
+Methods: plain, ours, paper, lookup (no drafter), transformers, transformers-lookup, dflash (the
+authors' package, on a DFlash drafter), and the rows of --sweep.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from chat import Prompt
+from checkpoint import find_folder, load_drafter
+from data.benchmarks import load_prompts
+from engine import Engine, warm_up
+from errors import UserError, note, run
+from extras import Extras
+from flags import COUNT, DecodingFlags, flag, number, parse
+from locate import Setup, trained_drafters
+from measure import Result, measure, repetition, speed, tau
+from model import causal
+from peers import Method, Peers, installed
+from speculative import Decoder, Draft, Round
+from tables import print_tables
+
+PROMPTS = (  # model-written
+    "Write a Python function that checks whether a number is prime.",
+    "A bakery packs 12 rolls in a box. How many boxes does it need for 150 rolls?",
+    "Explain why the sky is blue.",
+)
+METHODS = ("plain", "ours", "paper", "lookup", "transformers", "transformers-lookup", "dflash")
+# Each step of the sweep adds one thing to the one before.
+SWEEP = ("paper", "+pacing", "+vocabulary", "+head", "+tree", "+lookup")
+TREES = tuple(f"tree-{size}" for size in (2, 4, 6, 8, 12, 16, 32, 64))
+
+
+@dataclass
+class BenchFlags(DecodingFlags):
+    prompts: Sequence[str] = flag(
+        (), "files or benchmarks, a table each", nargs="+", metavar="FILE"
+    )
+    limit: int = flag(20, "prompts from each", COUNT)
+    max_new_tokens: int = flag(128, "the longest answer", number(int, 2))
+    methods: Sequence[str] = flag(
+        (), "(default: all that are installed)", nargs="+", metavar="NAME",
+        choices=dict.fromkeys(METHODS + SWEEP + TREES),
+    )  # fmt: skip
+    sweep: bool = flag(False, "in place of the peers, each extension and each size of tree")
+    dflash_drafter: str | None = flag(None, "for the dflash package (default: the newest DFlash)")
+
+
+@dataclass
+class Runner:
+    """One method, and what it has done on the current set of prompts."""
+
+    generate: Method
+    results: list[Result] = field(default_factory=list)
+    drafts: list[int] = field(
+        default_factory=list
+    )  # for each round that drafted, how many were kept
+    draft_seconds: float | None = None
+
+    @staticmethod
+    def of(decoder: Decoder, engine: Engine) -> "Runner":
+        def generate(prompt: Sequence[int], count: int, seed: int) -> Result:
+            return measure(decoder.generate(prompt, count, seed), watch)
+
+        def watch(gained: Round) -> None:
+            runner.drafts += [gained.drafted] * bool(gained.draft)
+
+        def timed(text: Tensor, length: Tensor, keys: Tensor) -> Draft:
+            began, draft = time.perf_counter(), propose(text, length, keys)
+            engine.runtime.synchronize()
+            runner.draft_seconds = (runner.draft_seconds or 0.0) + time.perf_counter() - began
+            return draft
+
+        if decoder.proposer and not engine.runtime.compile:  # a compiled round has no parts
+            propose, decoder.proposer.propose = decoder.proposer.propose, timed  # type: ignore[method-assign]
+        runner = Runner(generate)
+        warm_up(decoder)
+        return runner
+
+    def reset(self) -> None:
+        self.results, self.drafts, self.draft_seconds = [], [], None
+
+
+def our_decoders(engine: Engine, flags: BenchFlags) -> dict[str, Callable[[], Decoder]]:
+    decoders = {"plain": engine.plain, "lookup": lambda: engine.paced(drafter=None, extras=None)}
+    if engine.drafter and engine.extras is not None:
+        vocabulary = Extras(engine.drafter.config, engine.extras.vocabulary)
+        decoders |= {
+            "ours": lambda: engine.default(flags.paper, flags.tree_size),
+            "paper": engine.paper,
+            "+pacing": lambda: engine.paced(extras=None, width=1, use_lookup=False),
+            "+vocabulary": lambda: engine.paced(extras=vocabulary, width=1, use_lookup=False),
+            "+head": lambda: engine.paced(width=1, use_lookup=False),
+            "+tree": lambda: engine.paced(use_lookup=False),
+            "+lookup": engine.paced,
+        }
+        for name in TREES:
+            decoders[name] = partial(engine.default, size=int(name.removeprefix("tree-")))
+    return decoders
+
+
+def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, Runner]:
+    ours, config = our_decoders(engine, flags), engine.target.config
+    peers = Peers(setup.chat.folder, engine.runtime, engine.sampler, config.stop_ids)
+    backbones = trained_drafters(setup.name, "dflash")
+    if flags.dflash_drafter:
+        backbones = [find_folder(flags.dflash_drafter)]
+        if load_drafter(backbones[0], config, engine.runtime)[0].config.flare:
+            raise UserError("the dflash package cannot run DFlare. Give a DFlash --dflash-drafter.")
+    elif setup.drafter and engine.drafter and not engine.drafter.config.flare:
+        backbones = [setup.drafter]
+
+    sweep = SWEEP + TREES[: 6 if engine.runtime.device.type == "cpu" else None]
+    runners = {}
+    for name in dict.fromkeys(["plain", *(flags.methods or (sweep if flags.sweep else METHODS))]):
+        if name in ours:
+            runners[name] = Runner.of(ours[name](), engine)
+        elif name.startswith("transformers") and installed("transformers"):
+            runners[name] = Runner(peers.transformers(lookup=name.endswith("lookup")))
+        elif name == "dflash" and installed("dflash") and installed("transformers") and backbones:
+            note(f"the dflash package runs {backbones[0]}")
+            runners[name] = Runner(peers.dflash(backbones[0]))
+        else:
+            needs = {"dflash": "the dflash package and a DFlash drafter"}.get(name, "a drafter")
+            needs = "transformers" if name.startswith("transformers") else needs
+            if flags.methods:
+                raise UserError(
+                    f"{name} needs {needs}. Provide that, or leave it out of --methods."
+                )
+            note(f"leaving out {name}, which needs {needs}")
+    return runners
+
+
+@torch.inference_mode()
+def logit_gap(engine: Engine, prompt: list[int], one: list[int], other: list[int]) -> float:
+    """Where two answers part, the gap between their tokens' logits. A tiny one is rounding."""
+    at = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
+    if at is None:
+        return float("inf")
+    text, device = prompt + one[:at], engine.runtime.device
+    hidden, _ = engine.target(torch.tensor([text], device=device), *causal(0, len(text), device))
+    logits = engine.target.lm_head(hidden[0, -1:])[0]
+    return abs(float(logits[one[at]] - logits[other[at]]))
+
+
+def tau_by_context(prompts: list[list[int]], results: list[Result]) -> dict[int, float]:
+    """τ of the rounds that began at a length of up to 128 tokens, up to 256, and so on."""
+    rounds: dict[int, list[int]] = {}
+    for prompt, result in zip(prompts, results, strict=True):
+        length = len(prompt)
+        for gained in result.accepted:
+            rounds.setdefault(max(128, 1 << (length - 1).bit_length()), []).append(gained)
+            length += gained
+    return {limit: sum(counts) / len(counts) for limit, counts in sorted(rounds.items())}
+
+
+def summary(
+    name: str, runner: Runner, plain: Runner, prompts: list[list[int]], engine: Engine
+) -> dict[str, Any]:
+    results, kept = runner.results, runner.drafts
+    rounds = max(1, sum(len(result.accepted) for result in results))
+    round_ms = 1000 * sum(result.decode_seconds for result in results) / rounds
+    draft_ms = runner.draft_seconds and 1000 * runner.draft_seconds / rounds
+    pairs = zip(prompts, plain.results, results, strict=True)
+    parted = [(p, a.token_ids, b.token_ids) for p, a, b in pairs if a.token_ids != b.token_ids]
+    # A peer that samples has its own random numbers.
+    comparable = not engine.sampler.temperature or not name.startswith(("transformers", "dflash"))
+    return {
+        "method": name,
+        "prompts": len(prompts),
+        "tokens_per_second": speed(results),
+        "speed_up": speed(results) / (speed(plain.results) or float("inf")),
+        "tau": tau(results),
+        "break_even_tau": round_ms / 1000 * speed(plain.results),
+        "draft_ms": draft_ms,
+        "verify_ms": round_ms - (draft_ms or 0),
+        "prefill_ms": 1000 * sum(result.prefill_seconds for result in results) / len(results),
+        "identical": len(prompts) - len(parted) if comparable else None,
+        "logit_gaps": [] if engine.sampler.temperature else [logit_gap(engine, *p) for p in parted],
+        "repeated_4_grams": repetition(results),
+        "accepted_by_slot": [
+            sum(k >= slot for k in kept) / len(kept) for slot in range(1, max(kept, default=0) + 1)
+        ],
+        "tau_by_context": tau_by_context(prompts, results) if kept else {},
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = parse(BenchFlags, __doc__, argv)
+    texts = {name: load_prompts(name, flags.prompt_key) for name in flags.prompts}
+    setup = Setup.of(flags)
+    if not texts and (held_out := Path(setup.chat.folder, "prompts.jsonl")).exists():
+        texts = {"held-out text": load_prompts(str(held_out))}  # a scratch target's
+    texts = texts or {"built-in": [Prompt.of(text) for text in PROMPTS]}
+    sets = {name: setup.encode(prompts[: flags.limit]) for name, prompts in texts.items()}
+    engine = setup.load(
+        max(len(p) for prompts in sets.values() for p in prompts) + flags.max_new_tokens
+    )
+    runners = make_runners(setup, engine, flags)
+
+    for title, prompts in sets.items():
+        for runner in runners.values():
+            runner.generate(prompts[0], setup.room(prompts[0], min(8, flags.max_new_tokens)), 0)
+            runner.reset()
+        for index, prompt in enumerate(tqdm(prompts, title, leave=False)):
+            for runner in runners.values():
+                room = setup.room(prompt, flags.max_new_tokens)
+                runner.results.append(runner.generate(prompt, room, flags.seed + index))
+        rows = [summary(name, r, runners["plain"], prompts, engine) for name, r in runners.items()]
+        if flags.json:
+            about = {"set": title, "runtime": str(engine.runtime), "temperature": flags.temperature}
+            print("\n".join(json.dumps(about | row) for row in rows), flush=True)
+        else:
+            print_tables(
+                f"{title}: {len(prompts)} prompts, temperature {flags.temperature:g}", rows
+            )
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,130 @@
+"""Timing this machine, for the pacer: once for each pair of models, and remembered."""
+
+import contextlib
+import copy
+import hashlib
+import math
+import platform
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from errors import UserError
+from files import cache_folder, json_file, read_json, write_files
+from pace import Costs
+from runtime import Runtime
+from sampler import Sampler
+from speculative import Decoder, Draft, Proposer
+from tree import TreeProposer
+
+VERSION = 1
+CPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)  # kernels take rows a few at a time, so costs jump
+GPU_SIZES = (1, 4, 8, 16, 32, 64)
+LENGTH = 128  # of the text at which steps are timed
+FEWEST, MOST, SECONDS = 3, 15, 2.5  # passes over all the jobs, and the time after which to stop
+
+
+class Blank(Proposer):
+    """Proposes `size` tokens at no cost, so that the rest of a round can be timed alone."""
+
+    def __init__(self, real: Proposer, size: int) -> None:
+        self.real, self.size, self.taps = real, size, real.taps
+
+    def allocate(self, capacity: int) -> None:
+        self.real.allocate(capacity)
+
+    def observe(self, features: Tensor, positions: Tensor) -> None:
+        self.real.observe(features, positions)
+
+    def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
+        return Draft(text[: self.size], keys[: self.size] // 2, keys[0] == 0)
+
+
+@torch.inference_mode()
+def time_jobs(jobs: Sequence[Callable[[], object]], runtime: Runtime) -> list[float]:
+    """Each job's typical seconds. They take turns, so that a slow spell hits all alike."""
+    for job in jobs:
+        job()
+    times: list[list[float]] = []
+    deadline = time.perf_counter() + SECONDS
+    while len(times) < FEWEST or (len(times) < MOST and time.perf_counter() < deadline):
+        times.append([])
+        for job in jobs:
+            runtime.synchronize()
+            began = time.perf_counter()
+            job()
+            runtime.synchronize()
+            times[-1].append(time.perf_counter() - began)
+    return torch.tensor(times).quantile(0.25, 0).tolist()  # noise only ever adds
+
+
+def step_job(decoder: Decoder, speculative: bool, length: int = LENGTH) -> Callable[[], object]:
+    keys = torch.arange(length + decoder.size, device=decoder.device)
+
+    def job() -> object:
+        decoder.length.fill_(length)
+        return (
+            decoder.speculative_step(keys) if speculative else decoder.plain_step(keys)[0]
+        ).tolist()
+
+    return job
+
+
+def time_sizes(proposer: TreeProposer, sampler: Sampler, runtime: Runtime) -> Costs:
+    target, full = proposer.target, copy.copy(proposer)
+    full.pacer, sizes = None, [n for n in default_sizes(runtime) if n <= full.size]
+    blank = Blank(full, 1)
+    decoder = Decoder(target, blank, sampler, LENGTH + max(sizes) + full.size)
+    shallow, keys = copy.copy(full), torch.arange(LENGTH + full.size, device=decoder.device)
+    shallow.depth, full.depth = 1, max(2, full.slots)
+
+    def verify(size: int) -> object:
+        blank.size = decoder.size = size
+        return step_job(decoder, True)()
+
+    drafts = [partial(p.propose, decoder.text, keys[LENGTH:][:1], keys) for p in (shallow, full)]
+    verifies = [partial(verify, size) for size in sizes]
+    plain, *seconds = time_jobs([step_job(decoder, False), *verifies, *drafts], runtime)
+    *verifying, one_level, all_levels = (s / plain for s in seconds)
+    level = max(0.0, all_levels - one_level) / (full.depth - 1)
+    return Costs(one_level - level, level, dict(zip(sizes, verifying, strict=True)))
+
+
+def time_round(decoder: Decoder, runtime: Runtime) -> Costs:
+    """For a compiled decoder, whose round has one size and no parts."""
+    plain, whole = time_jobs([step_job(decoder, False), step_job(decoder, True)], runtime)
+    return Costs(0.0, 0.0, {decoder.size: whole / plain})
+
+
+def default_sizes(runtime: Runtime) -> tuple[int, ...]:
+    return CPU_SIZES if runtime.device.type == "cpu" else GPU_SIZES
+
+
+def best_fixed_size(costs: Costs) -> int:
+    """For a round that cannot look at its scores. τ is taken to grow as the size's logarithm.
+    Eager timings on a GPU hide what rows cost behind kernel launches, so 32 is the limit."""
+
+    def rate(size: int) -> float:
+        cost = costs.draft + costs.level * min(size - 1, 7) + costs.verify[size]
+        return (1 + 0.6 * math.log2(size)) / cost
+
+    return max((size for size in costs.verify if 1 < size <= 32), key=rate)
+
+
+def remembered(what: object, time_it: Callable[[], Costs], again: bool) -> Costs:
+    """Timings of `what` from the cache folder. Whatever is missing or unreadable is timed anew."""
+    key = hashlib.sha256(repr((VERSION, platform.uname(), what)).encode()).hexdigest()[:16]
+    path = cache_folder() / "timings" / f"{key}.json"
+    with contextlib.suppress(UserError, OSError, LookupError, TypeError, ValueError):
+        saved = read_json(path)
+        verify = {int(size): float(cost) for size, cost in saved["verify"]}
+        if not again and min(verify.values()) > 0:
+            return Costs(float(saved["draft"]), float(saved["level"]), verify)
+    costs = time_it()
+    with contextlib.suppress(UserError):  # a read-only home only means timing it again next time
+        saved = {"draft": costs.draft, "level": costs.level, "verify": list(costs.verify.items())}
+        write_files(path.parent, {path.name: json_file(saved)})
+    return costs

@@ -1,0 +1,112 @@
+"""Conversations to prompt ids, through the model's chat template. Every command comes this way."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from errors import UserError, first_line
+from files import read_json, read_text
+from tokenizer import Tokenizer, any_of
+
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: Messages
+    source: str = "the prompt"  # its file and line, for error messages
+
+    @staticmethod
+    def of(text: str, source: str = "the prompt") -> "Prompt":
+        return Prompt([{"role": "user", "content": text}], source)
+
+
+def raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+class Chat:
+    def __init__(
+        self, folder: Path, system: str | None = None, thinking: bool = False, raw: bool = False
+    ) -> None:
+        self.folder, self.system, self.thinking, self.raw = folder, system, thinking, raw
+        self.tokenizer = Tokenizer(folder)
+        self.find_special = any_of(self.tokenizer.special)
+        path = folder / "tokenizer_config.json"
+        config = read_json(path) if path.exists() else {}
+        self.names = {  # bos_token, eos_token and so on, which templates use
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in config.items()
+            if key.endswith("_token") and value is not None
+        }
+        source = config.get("chat_template")
+        if (path := folder / "chat_template.jinja").exists():
+            source = read_text(path)
+        if isinstance(source, list):
+            named = (t for t in source if isinstance(t, dict) and t.get("name") == "default")
+            source = next(named, {}).get("template")
+        self.source = None if raw else source
+        if system is not None and not self.source:
+            reason = "--raw skips it" if raw else f"{folder} has none"
+            raise UserError(f"--system needs a chat template, and {reason}. Drop --system.")
+
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
+        jinja.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
+        try:
+            self.template = jinja.from_string(self.source) if self.source else None
+        except (TemplateError, TypeError, RecursionError) as error:
+            raise UserError(
+                f"{folder}: the chat template is broken ({first_line(error)}). Restore it."
+            ) from None
+
+    def render(self, prompt: Prompt) -> tuple[str, str]:
+        """The prompt as text, and the character that shields special tokens typed into it."""
+        messages = prompt.messages
+        if self.system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        used = set().union(*(message["content"] for message in messages))
+        if any("\ud800" <= character <= "\udfff" for character in used):
+            raise UserError(f"{prompt.source} is not valid Unicode. Give it as UTF-8.")
+        shield = next((c for c in map(chr, range(0xF0000, 0x110000)) if c not in used), "")
+
+        def shielded(text: str) -> str:
+            if self.raw:
+                return text
+            return self.find_special.sub(lambda found: shield.join(found[0]), text)
+
+        messages = [
+            {"role": shielded(m["role"]), "content": shielded(m["content"])} for m in messages
+        ]
+        if not self.template:
+            return "\n\n".join(message["content"] for message in messages), shield
+        try:
+            options = {"add_generation_prompt": True, "enable_thinking": self.thinking}
+            return self.template.render(messages=messages, **options, **self.names), shield
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UserError(
+                f"the chat template of {self.folder} rejects {prompt.source} "
+                f"({first_line(error)}). Change the conversation, or restore the template."
+            ) from None
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        ids = self.tokenizer.encode(*self.render(prompt))
+        prefix = self.tokenizer.prefix
+        ids = ids if self.template or ids[: len(prefix)] == prefix else prefix + ids
+        if not ids:
+            raise UserError(f"{prompt.source} has no tokens. Give some text.")
+        return ids
+
+    def frame(self) -> tuple[str, str]:
+        """The text before and after the user's message, for a model that has a template."""
+        before, found, after = self.render(Prompt.of("\ue000"))[0].partition("\ue000")
+        if not found:
+            raise UserError(f"{self.folder}: the chat template drops the message. Restore it.")
+        return before, after

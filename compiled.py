@@ -1,0 +1,53 @@
+"""--compile: each decoding step as one graph, which a GPU replays without launching its kernels."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model import Target
+from sampler import Sampler
+from speculative import Decoder, Proposer
+
+# Attention covers the text rounded up to this many keys, not the whole cache. The count is the
+# graph's one symbolic size: nothing recompiles, and a CUDA graph is recorded for each count met.
+KEY_STEP = 256
+
+
+def compiled_decoder(
+    target: Target,
+    proposer: Proposer | None,
+    sampler: Sampler,
+    capacity: int,
+    backend: Any = "inductor",
+) -> Decoder:
+    """The proposer must not read from the device: no pacer, or one with a single size."""
+    decoder = Decoder(target, proposer, sampler, capacity + 2 * KEY_STEP)
+    caches = [decoder.cache, getattr(proposer, "cache", None)]
+    state = [decoder.text, decoder.length, decoder.sampler.noise]
+    state += [tensor for cache in caches if cache for layer in cache.layers for tensor in layer]
+    for tensor in state:  # a CUDA graph may only write to tensors that stay where they are
+        torch._dynamo.mark_static_address(tensor)
+    mode = "reduce-overhead" if decoder.device.type == "cuda" else None
+    # Every decoder's steps count against one limit, and the benchmark has many decoders.
+    torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
+    warnings.filterwarnings("ignore", message=".*TensorFloat32")
+
+    def wrap(step: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        graph = torch.compile(step, fullgraph=True, dynamic=False, backend=backend, mode=mode)
+
+        def run(keys: Tensor) -> Any:
+            with torch.inference_mode(False), torch.no_grad():
+                keys = torch.arange(-(-len(keys) // KEY_STEP) * KEY_STEP, device=keys.device)
+                torch._dynamo.mark_dynamic(keys, 0)
+                torch.compiler.cudagraph_mark_step_begin()
+                out = graph(keys)  # the next replay overwrites this, and features are kept longer
+                return (out[0], out[1].clone()) if isinstance(out, tuple) else out
+
+        return run
+
+    for name in ("plain_step", "speculative_step"):
+        setattr(decoder, name, wrap(getattr(decoder, name)))
+    return decoder

@@ -1,0 +1,242 @@
+"""config.json, to and from our dataclasses. What we do not implement is refused by name."""
+
+import math
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from drafter import DrafterConfig
+from errors import UserError
+from files import read_json
+from model import Llama3Scaling, StackConfig, TargetConfig
+
+MAX_LAYERS, MAX_BLOCK, MAX_SIZE = 512, 256, 2**24
+
+# Each key, what it belongs to, and the values at which it does nothing (as does null).
+NOT_IMPLEMENTED: dict[str, tuple[str, tuple[object, ...]]] = {
+    "hidden_act": ("an activation other than SiLU", ("silu",)),
+    "attention_bias": ("a bias on every attention projection", (False,)),
+    "mlp_bias": ("a bias in the MLP", (False,)),
+    "use_sliding_window": ("sliding-window attention", (False,)),
+    "partial_rotary_factor": ("partial RoPE", (1,)),
+    "rope_interleaved": ("interleaved RoPE", (False,)),
+    "quantization_config": ("quantised weights", ()),
+    "final_logit_softcapping": ("logit soft-capping", (0,)),
+    "attn_logit_softcapping": ("logit soft-capping", (0,)),
+}
+NOT_IMPLEMENTED_IN_DRAFTERS: dict[str, tuple[str, tuple[object, ...]]] = {
+    "speculators_config": ("the speculators format", ()),
+    "speculators_model_type": ("the speculators format", ()),
+    "conv_kernel_size": ("DFlash 2", (0,)),
+    "selector_rank": ("DFlash 2", (0,)),
+    "markov_rank": ("DSpark", (0,)),
+    "projector_type": ("a DSpark or Domino head", ()),
+    "use_swa": ("sliding-window attention", (False,)),
+    "is_causal": ("causal draft layers", (False,)),
+    "causal": ("causal draft layers", (False,)),
+    "attention_value_scale": ("scaled attention values", (1,)),
+    "draft_vocab_size": ("a drafter with its own head", ()),
+    "input_embedding_scale": ("scaled embeddings", (1,)),
+    "output_multiplier": ("scaled logits", (1,)),
+}
+
+
+class Config:
+    """The values of one config file, read with checks."""
+
+    def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
+        self.path, self.values = path, read_json(path) if values is None else values
+
+    def wrong(self, key: str, expected: str) -> NoReturn:
+        found = f"{self.values[key]!r:.60}" if key in self.values else "missing"
+        raise UserError(f"{self.path}: {key} is {found}; it should be {expected}.")
+
+    def refuse(self, what: str) -> NoReturn:
+        raise UserError(f"{self.path}: {what} is not implemented. Choose another model.")
+
+    def refuse_any(self, table: dict[str, tuple[str, tuple[object, ...]]]) -> None:
+        for key, (what, harmless) in table.items():
+            if self.values.get(key) not in (None, *harmless):
+                self.refuse(f"{what} ({key})")
+
+    def get(self, key: str, default: object = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def integer(
+        self, key: str, default: int | None = None, low: int = 1, high: int = MAX_SIZE
+    ) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not low <= value <= high:
+            self.wrong(key, f"a whole number from {low} to {high}")
+        return value
+
+    def integers(self, key: str, below: int) -> tuple[int, ...]:
+        value = self.get(key, [])
+        values = value if isinstance(value, list) else [value]
+        if not all(type(v) is int and 0 <= v < below for v in values):
+            self.wrong(key, f"whole numbers from 0 to {below - 1}")
+        return tuple(values)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            self.wrong(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        if not isinstance(value := self.get(key, False), bool):
+            self.wrong(key, "true or false")
+        return value
+
+    def section(self, key: str) -> dict[str, Any]:
+        if not isinstance(value := self.get(key, {}), dict):
+            self.wrong(key, "an object")
+        return value
+
+
+def read_stack(config: Config, default_head_dim: int | None) -> dict[str, Any]:
+    """The fields of a StackConfig. RoPE comes in transformers 4's form or in 5's."""
+    nested = config.section("rope_parameters") | config.section("rope_scaling")
+    rope = Config(config.path, config.values | nested)
+    rope.refuse_any(NOT_IMPLEMENTED)
+    layer_types = config.get("layer_types", [])
+    if not isinstance(layer_types, list) or any(t != "full_attention" for t in layer_types):
+        config.refuse("sliding-window or other partial attention (layer_types)")
+    scaling = None
+    if (kind := rope.get("rope_type", nested.get("type", "default"))) == "llama3":
+        scaling = Llama3Scaling(*(rope.number(field.name) for field in fields(Llama3Scaling)))
+        if scaling.high_freq_factor <= scaling.low_freq_factor:
+            rope.wrong("high_freq_factor", "above low_freq_factor")
+    elif kind != "default":
+        config.refuse(f"{kind} RoPE scaling")
+    width, heads = config.integer("hidden_size"), config.integer("num_attention_heads", high=1024)
+    kv_heads = config.integer("num_key_value_heads", heads)
+    head_dim = config.integer("head_dim", default_head_dim or width // heads, high=4096)
+    if heads % kv_heads:
+        config.wrong("num_key_value_heads", "a divisor of num_attention_heads")
+    if head_dim % 2:
+        config.wrong("head_dim", "even")
+    return {
+        "vocab_size": config.integer("vocab_size"),
+        "width": width,
+        "mlp_width": config.integer("intermediate_size"),
+        "layers": config.integer("num_hidden_layers", high=MAX_LAYERS),
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "context": config.integer("max_position_embeddings", high=2**31),
+        "norm_eps": config.number("rms_norm_eps", 1e-6),
+        "rope_theta": rope.number("rope_theta", 10000),  # the earliest Llama configs have none
+        "rope_scaling": scaling,
+    }
+
+
+def read_target_config(folder: Path) -> TargetConfig:
+    config = Config(folder / "config.json")
+    if "dflash_config" in config.values or "num_target_layers" in config.values:
+        raise UserError(f"{folder} is a drafter, not a target. Pass it as --drafter.")
+    if (family := config.get("model_type")) not in ("llama", "qwen2", "qwen3"):
+        config.refuse(f"model_type {family!r:.40} (there are llama, qwen2 and qwen3)")
+    stack = read_stack(config, 128 if family == "qwen3" else None)
+    stop_ids = config.integers("eos_token_id", MAX_SIZE)
+    if (generation := folder / "generation_config.json").exists():
+        stop_ids = Config(generation).integers("eos_token_id", MAX_SIZE) + stop_ids
+    return TargetConfig(
+        **stack,
+        qk_norm=family == "qwen3",
+        qkv_bias=family == "qwen2",
+        tied=config.flag("tie_word_embeddings"),
+        stop_ids=tuple(dict.fromkeys(stop_ids)),
+    )
+
+
+def drafter_values(folder: Path) -> Config:
+    """A drafter's config with `dflash_config` laid over it, once we know that we can run it."""
+    outer = Config(folder / "config.json")
+    config = Config(outer.path, outer.values | outer.section("dflash_config"))
+    config.refuse_any(NOT_IMPLEMENTED_IN_DRAFTERS)
+    for variant in ("DFlash2", "DSpark", "Domino", "Eagle"):
+        if variant.lower() in str(config.get("architectures")).lower():
+            config.refuse(f"{variant} (architectures)")
+    if (folder / "mask_embedding.pt").exists():
+        config.refuse("a learned mask embedding (mask_embedding.pt)")
+    if "target_layer_ids" not in config.values:
+        raise UserError(
+            f"{folder} is no DFlash or DFlare drafter: its config has no target_layer_ids. "
+            "If it is a language model, pass it as --target."
+        )
+    return config
+
+
+def read_drafter_config(folder: Path, flare: bool) -> DrafterConfig:
+    config = drafter_values(folder)
+    stack = read_stack(config, 128)
+    target_layers = config.integer("num_target_layers", high=MAX_LAYERS)
+    taps = config.integers("target_layer_ids", target_layers)
+    if not 0 < len(taps) <= MAX_LAYERS:
+        config.wrong("target_layer_ids", "a list of the target's layers")
+    if target_layers > 1 and target_layers - 1 in taps:  # loaders disagree on whether it is normed
+        config.refuse("a tap on the target's last layer (target_layer_ids)")
+    return DrafterConfig(
+        **stack,
+        flare=flare,
+        block=config.integer("block_size", low=2, high=MAX_BLOCK),
+        taps=taps,
+        mask_id=config.integer("mask_token_id", low=0, high=stack["vocab_size"] - 1),
+        target_layers=target_layers,
+    )
+
+
+def stack_json(config: StackConfig, dtype: str) -> dict[str, Any]:
+    scaling = config.rope_scaling and {"rope_type": "llama3", **asdict(config.rope_scaling)}
+    return {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "intermediate_size": config.mlp_width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": config.context,
+        "rms_norm_eps": config.norm_eps,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "rope_theta": config.rope_theta,
+        "rope_scaling": scaling,
+        "rope_parameters": {"rope_theta": config.rope_theta, "rope_type": "default"}
+        | (scaling or {}),
+        "dtype": dtype,
+        "torch_dtype": dtype,
+    }
+
+
+def target_json(config: TargetConfig, dtype: str) -> dict[str, Any]:
+    family = "Qwen3" if config.qk_norm else "Qwen2" if config.qkv_bias else "Llama"
+    return {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        **stack_json(config, dtype),
+        "tie_word_embeddings": config.tied,
+        "bos_token_id": None,
+        "eos_token_id": list(config.stop_ids) or None,
+    }
+
+
+def drafter_json(config: DrafterConfig, dtype: str) -> dict[str, Any]:
+    dflash = {
+        "block_size": config.block,
+        "mask_token_id": config.mask_id,
+        "target_layer_ids": list(config.taps),
+    }
+    return {
+        "architectures": ["QwenDFlareDraftModel" if config.flare else "DFlashDraftModel"],
+        "model_type": "qwen3",
+        **stack_json(config, dtype),
+        "layer_types": ["full_attention"] * config.layers,
+        "use_sliding_window": False,
+        "sliding_window": None,
+        "tie_word_embeddings": False,
+        "num_target_layers": config.target_layers,
+        **dflash,  # some loaders look at the top, and some in the section
+        "dflash_config": dflash,
+    }

@@ -1,0 +1,106 @@
+"""Training batches. Step n's batch depends on the seed and n alone, so a run resumes exactly, and
+is the same however it is split between processes and accumulation steps."""
+
+import functools
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from data.generate import compute_features
+from data.store import Sample
+from model import Target
+
+RANDOM_TOKENS = 256  # scored beside the draft vocabulary, to stand for all the rest
+
+
+class Batch(NamedTuple):
+    tokens: Tensor  # (b, S), padded
+    features: Tensor  # (b, S, T, H)
+    lengths: Tensor  # (b,)
+    anchors: Tensor  # (b, A) positions
+    scored: Tensor | None = None  # the tokens that get a logit, in order; None for all
+    log_counts: Tensor | None = None  # how many tokens each of them stands for
+
+
+def draw_anchors(sample: Sample, count: int, rng: random.Random) -> list[int]:
+    """Random response positions that have a token after them (DFlash §4.2). A short response is
+    padded with anchors on its last token, whose slots all fall past the end and weigh nothing."""
+    positions = range(sample.prompt_length, sample.length - 1)
+    anchors = sorted(rng.sample(positions, min(count, len(positions))))
+    return anchors + [sample.length - 1] * (count - len(anchors))
+
+
+def frequent_tokens(samples: Sequence[Sample], vocab_size: int, count: int) -> Tensor:
+    """The draft vocabulary: the tokens that occur in the most responses, then the lowest ids,
+    which in a BPE are the commonest in text at large."""
+    seen = torch.zeros(vocab_size)
+    for sample in samples[:20000]:
+        seen[sample.tokens()[sample.prompt_length :]] += 1
+    return seen.argsort(descending=True, stable=True)[:count].sort().values
+
+
+@functools.lru_cache(maxsize=2)
+def epoch_order(count: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(f"{seed} {epoch}").sample(range(count), count)
+
+
+@dataclass
+class Batches:
+    samples: Sequence[Sample]
+    target: Target
+    taps: Sequence[int]
+    vocabulary: Tensor | None
+    size: int  # samples a step, over all processes
+    anchors: int  # a sample
+    seed: int
+    parts: Sequence[range]  # this process's, from `split`
+
+    def __call__(self, step: int) -> list[Batch]:
+        rng, count = random.Random(f"{self.seed} step {step}"), len(self.samples)
+        turns = (divmod(i, count) for i in range(step * self.size, (step + 1) * self.size))
+        samples = [self.samples[epoch_order(count, self.seed, epoch)[i]] for epoch, i in turns]
+        anchors = torch.tensor([draw_anchors(sample, self.anchors, rng) for sample in samples])
+        tokens = [sample.tokens() for sample in samples]
+        scored = self.scored_tokens(torch.cat(tokens), rng)
+        batches = []
+        for part in self.parts:
+            batch = (
+                pad_sequence([tokens[i] for i in part], batch_first=True),
+                pad_sequence([self.features(samples[i]) for i in part], batch_first=True),
+                torch.tensor([samples[i].length for i in part]),
+                anchors[part.start : part.stop],
+                *scored,
+            )
+            batches.append(Batch(*(t.to(self.target.norm.weight.device) for t in batch)))
+        return batches
+
+    def features(self, sample: Sample) -> Tensor:
+        if (stored := sample.features(self.taps)) is not None:
+            return stored.to(self.target.norm.weight.device)
+        return compute_features(self.target, sample.tokens(), self.taps)
+
+    def scored_tokens(self, text: Tensor, rng: random.Random) -> tuple[Tensor, ...]:
+        """The draft vocabulary, the batch's own tokens, and a random few of the rest. Each of those
+        counts for its share of the rest, so the drafter also works under the full head."""
+        if self.vocabulary is None:
+            return ()
+        counts = torch.zeros(self.target.config.vocab_size)
+        counts[self.vocabulary] = counts[text] = 1
+        rest = (counts == 0).nonzero()[:, 0]
+        if drawn := rng.sample(range(len(rest)), min(RANDOM_TOKENS, len(rest))):
+            counts[rest[drawn]] = len(rest) / len(drawn)
+        scored = counts.nonzero()[:, 0]
+        return scored, counts[scored].log()
+
+
+def split(size: int, rank: int, processes: int, at_once: int) -> list[range]:
+    """One process's share of a batch of `size`, in parts of up to `at_once`."""
+    start, end = size * rank // processes, size * (rank + 1) // processes
+    at_once = math.ceil((end - start) / math.ceil((end - start) / at_once))
+    return [range(i, min(i + at_once, end)) for i in range(start, end, at_once)]

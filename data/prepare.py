@@ -1,0 +1,177 @@
+"""Preparing the training data: what is there already is reused, and the rest is written."""
+
+import hashlib
+import json
+import math
+import random
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from chat import Chat, Prompt
+from data.generate import Row, compute_features, self_prompted, write_rows
+from data.openings import read_openings
+from data.store import VERSION, Shard, feature_files, layer_path, read_shards, write_shard
+from errors import UserError, note
+from files import write_files
+from model import Target
+from runtime import World
+from weights import read_index
+
+FIRST_BATCH = 8  # under a time limit, a small batch goes first, to learn the speed
+CPU_BATCH, GPU_BATCH = 128, 1024
+CPU_BATCH_BYTES = 3 * 2**30  # for a batch's cache and features; a GPU gives half its free memory
+
+
+@dataclass
+class Source:
+    """Everything that decides what the samples are. Sample i is the same in every run."""
+
+    target: Target
+    chat: Chat
+    prompts: list[Prompt] | None  # None: the target writes its own
+    response_tokens: int
+    length: int  # of prompt and response together
+
+    def __post_init__(self) -> None:
+        if self.prompts:  # a run that has time for only some of the file should see all kinds
+            self.prompts = random.Random(0).sample(self.prompts, len(self.prompts))
+
+    def key(self) -> str:
+        """Names the data's folder, so that it is never reused for anything else."""
+        chat, digest = self.chat, hashlib.sha256()
+        weights = sorted({path for path, _ in read_index(chat.folder).values()})
+        for path in (*weights, chat.folder / "tokenizer.json"):
+            with open(path, "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        prompts = [prompt.messages for prompt in self.prompts] if self.prompts else read_openings()
+        template = (chat.source, chat.names, chat.system, chat.thinking)
+        sizes = (self.response_tokens, self.length, repr(self.target.config), VERSION)
+        digest.update(json.dumps([prompts, template, sizes]).encode())
+        return digest.hexdigest()[:16]
+
+    def row(self, index: int) -> Row:
+        if self.prompts:
+            tokens = self.chat.encode(self.prompts[index])
+            row = Row(tokens, min(self.response_tokens, self.length - len(tokens)), len(tokens))
+        else:
+            row = self_prompted(self.chat, index, self.response_tokens, self.length)
+        if row.response_tokens < 1:
+            raise UserError(f"--length {self.length} leaves no room for a response. Raise it.")
+        return row
+
+    def batch_size(self, start: int, taps: int) -> int:
+        """As many of the rows from `start` on as fit in memory."""
+        config, like = self.target.config, self.target.norm.weight
+        cached = 2 * config.layers * config.kv_heads * config.head_dim * like.element_size()
+        token_bytes = cached + 2 * taps * config.width
+        most, room, longest = CPU_BATCH, CPU_BATCH_BYTES, 0
+        if like.is_cuda:
+            torch.cuda.empty_cache()
+            most, room = GPU_BATCH, torch.cuda.mem_get_info(like.device)[0] // 2
+        most = min(most, len(self.prompts) - start) if self.prompts else most
+        for size in range(most):
+            longest = max(longest, self.row(start + size).longest())
+            if size and (size + 1) * longest * token_bytes > room:
+                return size
+        return most
+
+
+def prepare(
+    source: Source,
+    folder: Path,
+    taps: Sequence[int],
+    feature_bytes: float,
+    world: World,
+    samples: float = math.inf,
+    seconds: float = math.inf,
+    deadline: float = math.inf,
+) -> list[Shard]:
+    """Writes shards until the folder holds `samples`, or `seconds` worth, earlier runs' included.
+
+    At `deadline` on the monotonic clock, a batch stops where it is. Features are stored up to
+    `feature_bytes`. Each process of the world writes its own shards.
+    """
+    samples = min(samples, len(source.prompts)) if source.prompts else samples
+    folder.mkdir(parents=True, exist_ok=True)
+    shards = read_shards(folder)
+    count, spent = count_samples(shards), sum(shard.seconds for shard in shards)
+    if count:
+        note(f"reusing {count} prepared samples in {folder}")
+    world.barrier()
+    with tqdm(
+        desc="data", total=100, bar_format=BAR, leave=False, disable=world.rank > 0, mininterval=1
+    ) as bar:
+        while count < samples:
+            began, stored = time.monotonic(), taps if room_left(folder, feature_bytes) > 0 else ()
+            size = min(
+                source.batch_size(count, len(stored)),
+                (samples - count + world.size - 1) / world.size,
+            )
+            if (left := min(seconds - spent, deadline - began)) < math.inf and not shards:
+                size = min(size, FIRST_BATCH)
+            elif left < math.inf:  # a batch costs its rows' share, and some for streaming weights
+                last = shards[-1]
+                fits = left * (len(last.samples) + FIRST_BATCH) / (last.seconds * world.size)
+                size = min(size, fits - FIRST_BATCH) if fits >= 2 * FIRST_BATCH else 0
+            if not (size := world.agree(int(size))):
+                break
+
+            def go_on(share: float = count / samples, since: float = began - spent) -> bool:
+                done = max(share, (time.monotonic() - since) / seconds)
+                bar.update(min(100.0, 100 * done) - bar.n)
+                return time.monotonic() < deadline
+
+            start = count + world.rank * size
+            if rows := [source.row(i) for i in range(start, int(min(start + size, samples)))]:
+                features = write_rows(source.target, rows, stored, go_on)
+                if sum(f.nbytes for f in features) > room_left(folder, feature_bytes):
+                    stored = ()
+                texts = [
+                    (r.tokens, min(r.prompt_length or len(r.tokens), len(r.tokens))) for r in rows
+                ]
+                took = (time.monotonic() - began) / world.size
+                write_shard(folder, start, texts, features, stored, took)
+                del features
+            world.barrier()
+            shards += read_shards(folder, count)
+            count, spent = count_samples(shards), sum(shard.seconds for shard in shards)
+            bar.set_postfix_str(f"{count} samples")
+            world.barrier()
+    return shards
+
+
+BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+
+
+def count_samples(shards: list[Shard]) -> int:
+    return sum(len(shard.samples) for shard in shards)
+
+
+def room_left(folder: Path, feature_bytes: float) -> float:
+    """How many more bytes of features may be stored. They never take over half the free disk."""
+    used = sum(path.stat().st_size for path in folder.glob("*.layer*"))
+    return min(feature_bytes - used, shutil.disk_usage(folder).free / 2)
+
+
+def add_features(
+    target: Target, shards: list[Shard], taps: Sequence[int], feature_bytes: float, deadline: float
+) -> None:
+    """Stores the taps that an earlier run had no use for, while there is room and time."""
+    for shard in shards:
+        if not (missing := [tap for tap in taps if not layer_path(shard.path, tap).exists()]):
+            continue
+        size = 2 * len(missing) * target.config.width * sum(s.length for s in shard.samples)
+        if size > min(room_left(shard.path.parent, feature_bytes), CPU_BATCH_BYTES):
+            return
+        features = []
+        for sample in tqdm(shard.samples, "features", leave=False, mininterval=1):
+            if time.monotonic() > deadline:
+                return
+            features.append(compute_features(target, sample.tokens(), missing).cpu())
+        write_files(shard.path.parent, feature_files(shard.path, features, missing))

@@ -1,0 +1,156 @@
+"""The drafter: DFlash (arXiv 2602.06036) and DFlare (arXiv 2606.02091).
+
+The drafter fills in a block [anchor, MASK, …, MASK] in one pass. It never reads the text. It reads
+the target's hidden states of the text, which enter every layer as extra keys and values. It has no
+embedding and no head, but borrows the target's, frozen.
+
+DFlare differs in two places here, marked `flare`, and in one in the loss (train.py).
+
+Shapes, beyond model.py's: B block length, A anchors, D draft layers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from model import Layer, Rotary, StackConfig, Target
+
+KeysValues = tuple[Tensor, Tensor]  # each (b, g, S, d)
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, k, v) under some mask
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrafterConfig(StackConfig):
+    flare: bool  # DFlare, or else DFlash
+    block: int  # B: the anchor and B - 1 drafts
+    taps: tuple[int, ...]  # the target layers whose outputs the drafter reads
+    mask_id: int
+    target_layers: int
+
+
+def spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
+    """Up to `count` layers, spread evenly from the second to the third from last (DFlash §4.1)."""
+    first, last = 1, target_layers - 3
+    if last - first + 1 < count:  # a shallow target: any layer but the last will do
+        first, last = 0, max(0, target_layers - 2)
+    count = min(count, last - first + 1)
+    if count == 1:
+        return ((first + last + 1) // 2,)
+    return tuple(round(first + i * (last - first) / (count - 1)) for i in range(count))
+
+
+class InjectedAttention(nn.Module):
+    """KV injection (DFlash §4.1, A.3). With u the block and z the fused target features:
+
+    Q = W_q u        K = [W_k z; W_k u]        V = [W_v z; W_v u]
+    """
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        H, h, g, d = config.width, config.heads, config.kv_heads, config.head_dim
+        self.flare, self.head_dim = config.flare, d
+        self.q_proj = nn.Linear(H, h * d, bias=False)
+        self.k_proj = nn.Linear(H, g * d, bias=False)
+        self.v_proj = nn.Linear(H, g * d, bias=False)
+        self.o_proj = nn.Linear(h * d, H, bias=False)
+        self.q_norm = nn.RMSNorm(d, config.norm_eps)
+        self.k_norm = nn.RMSNorm(d, config.norm_eps)
+        if config.flare:  # DFlare gives z its own W_k and W_v
+            self.k_proj_target = nn.Linear(H, g * d, bias=False)
+            self.v_proj_target = nn.Linear(H, g * d, bias=False)
+
+    def heads(self, projection: nn.Module, x: Tensor) -> Tensor:
+        y = projection(x).to(x.dtype)  # under autocast, norms and RoPE stay in float32
+        return y.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # (b, heads, N, d)
+
+    def inject(self, z: Tensor, rotate: Rotary) -> KeysValues:
+        """The context's keys and values. They do not depend on the block, so they are cached."""
+        k = self.heads(self.k_proj_target if self.flare else self.k_proj, z)
+        v = self.heads(self.v_proj_target if self.flare else self.v_proj, z)
+        return rotate(self.k_norm(k)), v
+
+    def forward(self, u: Tensor, context: KeysValues, rotate: Rotary, attend: Attend) -> Tensor:
+        q = rotate(self.q_norm(self.heads(self.q_proj, u)))
+        k = rotate(self.k_norm(self.heads(self.k_proj, u)))
+        v = self.heads(self.v_proj, u)
+        y = attend(q, torch.cat([context[0], k], 2), torch.cat([context[1], v], 2))
+        return self.o_proj(y.transpose(1, 2).flatten(2))  # (b, A·B, H)
+
+
+class Drafter(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.config = config
+        H, T, D = config.width, len(config.taps), config.layers
+        if config.flare:  # each draft layer starts out leaning on one tap, early on early
+            leaning = torch.arange(T) == torch.arange(D)[:, None] * T // D
+            self.layer_fusion_weights = nn.Parameter(2.0 * leaning)  # (D, T)
+        else:
+            self.fc = nn.Linear(T * H, H, bias=False)
+        self.hidden_norm = nn.RMSNorm(H, config.norm_eps)
+        self.layers = nn.ModuleList(Layer(config, InjectedAttention(config)) for _ in range(D))
+        self.norm = nn.RMSNorm(H, config.norm_eps)
+
+    def fuse(self, features: Tensor) -> list[Tensor]:
+        """From the taps h_1 … h_T, (b, S, T, H), to each draft layer's context z, (b, S, H)."""
+        if self.config.flare:  # DFlare: z_i = RMSNorm(Σ_j softmax(W[i])_j h_j), one for each layer
+            shares = self.layer_fusion_weights.softmax(-1).expand(*features.shape[:2], -1, -1)
+            mixed = shares @ features  # (b, S, D, T) @ (b, S, T, H)
+            return list(self.hidden_norm(mixed.to(features.dtype)).unbind(2))
+        # DFlash §4.1: z = RMSNorm(W_fc [h_1; …; h_T]), the same for every layer
+        z = self.hidden_norm(self.fc(features.flatten(2)).to(features.dtype))
+        return [z] * self.config.layers
+
+    def inject(self, features: Tensor, positions: Tensor) -> list[KeysValues]:
+        """Every layer's context. z skips the layer's input norm, output projection and MLP."""
+        features = features.to(self.norm.weight.dtype)
+        rotate = Rotary(self.config, positions, features.dtype)
+        return [
+            cast(InjectedAttention, layer.self_attn).inject(z, rotate)
+            for layer, z in zip(self.layers, self.fuse(features), strict=True)
+        ]
+
+    def forward(
+        self,
+        target: Target,
+        anchors: Tensor,  # (b, A) tokens
+        positions: Tensor,  # (b, A), where they stand
+        context: list[KeysValues],
+        attend: Attend,  # under the mask of `sees`
+    ) -> Tensor:
+        """Hidden states (b, A, B - 1, H). Under the target's head, slot k = 1 … B - 1 of the block
+        anchored at position a gives the logits of the token at a + k. There is no shift."""
+        config = self.config
+        slots = torch.arange(config.block, device=anchors.device)
+        blocks = torch.where(slots == 0, anchors[..., None], config.mask_id)  # (b, A, B)
+        x = target.embed_tokens(blocks.flatten(1)).to(self.norm.weight.dtype)  # (b, A·B, H)
+        rotate = Rotary(config, (positions[..., None] + slots).flatten(1), x.dtype)
+        for layer, keys_values in zip(self.layers, context, strict=True):
+            x = layer(x, keys_values, rotate, attend)
+        return self.norm(x).unflatten(1, (-1, config.block))[:, :, 1:]
+
+
+def sees(anchor: Tensor, query: Tensor, key: Tensor, S: int, B: int) -> Tensor:
+    """The drafter's mask (DFlash §4.2), for a query whose block is anchored at position `anchor`.
+
+    Keys are [context | block 1 | block 2 | …]. A block sees the context strictly before its anchor,
+    which the target has not read yet, and all of itself, in both directions:
+
+                   context      block 1   block 2
+                  0 1 2 3 4     2 m m     4 m m
+        block 1   x x . . .     x x x     . . .      anchor at 2
+        block 2   x x x x .     . . .     x x x      anchor at 4
+
+    Training puts many blocks through one pass. Decoding is the same with one block.
+    """
+    return (key < anchor) | ((key >= S) & ((key - S) // B == query // B))
+
+
+def block_mask(positions: Tensor, S: int, B: int) -> Tensor:
+    """`sees` for every query and key, (b, A·B, S + A·B), given the anchors' positions (b, A)."""
+    query = torch.arange(positions.shape[1] * B, device=positions.device)[:, None]
+    key = torch.arange(S + positions.shape[1] * B, device=positions.device)
+    return sees(positions[:, query // B], query, key, S, B)

@@ -1,0 +1,91 @@
+"""Putting a decoder together: the models, tuned; a proposer; its pacer; compilation."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from calibrate import best_fixed_size, default_sizes, remembered, step_job, time_round, time_sizes
+from compiled import compiled_decoder
+from drafter import Drafter
+from extras import Extras
+from model import Target
+from pace import Pacer
+from runtime import Runtime
+from sampler import Sampler
+from speculative import Decoder, Proposer
+from tree import TreeProposer
+
+
+@dataclass
+class Engine:
+    """Makes decoders that share one set of weights. The drafter is tuned in place."""
+
+    runtime: Runtime
+    target: Target
+    drafter: Drafter | None
+    extras: Extras | None
+    sampler: Sampler
+    capacity: int  # the longest prompt and answer
+    recalibrate: bool = False
+
+    def __post_init__(self) -> None:
+        for module in (self.drafter, self.extras):
+            if module:
+                self.runtime.tune(module)
+
+    def decoder(self, proposer: Proposer | None) -> Decoder:
+        make = compiled_decoder if self.runtime.compile else Decoder
+        return make(self.target, proposer, self.sampler, self.capacity)
+
+    def plain(self) -> Decoder:
+        return self.decoder(None)
+
+    def paper(self) -> Decoder:
+        return self.decoder(Proposer(self.target, self.drafter) if self.drafter else None)
+
+    def tree(self, size: int, **options: Any) -> TreeProposer:
+        options = {"drafter": self.drafter, "extras": self.extras} | options
+        proposer = TreeProposer(self.target, size=size, **options)
+        self.runtime.tune(proposer.frequent)
+        return proposer
+
+    def paced(self, **options: Any) -> Decoder:
+        """The default: trees of whatever size pays on this machine."""
+        proposer = self.tree(max(default_sizes(self.runtime)), **options)
+        eager, sampler = replace(self.runtime, compile=False), self.sampler
+        what = (
+            self.target.config,
+            type(self.target.lm_head).__name__,
+            proposer.slots and proposer.drafter.config,
+            proposer.vocabulary is not None and len(proposer.vocabulary),
+            (bool(proposer.head), proposer.use_lookup, proposer.width),
+            sampler.temperature > 0 and (sampler.top_k, sampler.top_p < 1),
+        )
+        costs = remembered(
+            (str(eager), what), lambda: time_sizes(proposer, sampler, eager), self.recalibrate
+        )
+        if not self.runtime.compile:
+            proposer.pacer = Pacer(costs)
+            return self.decoder(proposer)
+        proposer = self.tree(best_fixed_size(costs), **options)
+        decoder = self.decoder(proposer)
+        key = (str(self.runtime), what, proposer.size)
+        pacer = Pacer(remembered(key, lambda: time_round(decoder, self.runtime), self.recalibrate))
+        proposer.gate = pacer
+        return decoder
+
+    def default(self, paper: bool = False, size: int | None = None) -> Decoder:
+        if paper or not self.drafter:
+            return self.paper()
+        return self.decoder(self.tree(size)) if size else self.paced()
+
+
+def warm_up(decoder: Decoder) -> Decoder:
+    """First calls allocate, choose kernels and compile. That belongs in no timing."""
+    with torch.inference_mode():
+        for _ in range(3):  # a CUDA graph is recorded on the second call
+            step_job(decoder, False, 1)()
+            if decoder.proposer:
+                step_job(decoder, True, 1)()
+    return decoder

@@ -1,0 +1,57 @@
+"""How the commands fail: one line that names the cause and the fix, and a non-zero exit."""
+
+import io
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message says what, and how."""
+
+
+def note(message: str) -> None:
+    """Progress and warnings go to stderr, clear of any progress bar, from one process only."""
+    if os.environ.get("RANK", "0") == "0":
+        tqdm.write(message, file=sys.stderr)
+
+
+def command(name: str) -> str:
+    """How the user types one of our commands: a script in a clone, or the installed package."""
+    return f"nanodflash {name}" if __package__ else f"python {name}.py"
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+def run(main: Callable[[], None]) -> None:
+    """Runs a command's `main`, turning the failures that are not bugs into one line."""
+    less = "Use a smaller target, a shorter text or a smaller --batch."
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page has no τ, and no emoji
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        main()
+        sys.stdout.flush()
+        return
+    except UserError as error:
+        message = str(error)
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+        sys.exit(130)
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        message = f"{where}{error.strerror or first_line(error)}. Check the path, rights and space."
+    except (MemoryError, torch.OutOfMemoryError):
+        message = f"out of memory. {less}"
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # torch's CPU allocator has no own class
+            raise
+        message = f"out of memory. {less}"
+    sys.exit("error: " + " ".join(message.splitlines()))

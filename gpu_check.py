@@ -1,0 +1,113 @@
+"""Everything that needs a GPU, in one command and with no network. Prints tables for the docs.
+
+    python gpu_check.py
+
+Runs the CUDA tests, trains a scratch target and both drafters, benchmarks them eager and compiled,
+and times a round against a plain step at Qwen3-4B's shape. It works in a temporary folder.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from calibrate import step_job, time_jobs
+from drafter import Drafter, DrafterConfig, spread_taps
+from engine import Engine, warm_up
+from errors import UserError, note, run
+from flags import POSITIVE, flag, parse
+from model import StackConfig, Target, TargetConfig
+from optimizer import initialise
+from peers import installed
+from runtime import Runtime
+from sampler import Sampler
+from tables import markdown
+
+HERE = Path(__file__).parent
+QWEN3_4B = StackConfig(
+    vocab_size=151936, width=2560, mlp_width=9728, layers=36,
+    heads=32, kv_heads=8, head_dim=128, context=40960,
+)  # fmt: skip
+
+
+@dataclass
+class CheckFlags:
+    device: str = flag("cuda", "the GPU")
+    minutes: float = flag(2.5, "for all the training", POSITIVE)
+
+
+def python(folder: str, *arguments: object) -> str:
+    """Runs one of our commands in a process of its own, which gives its memory back."""
+    words = [str(argument) for argument in arguments]
+    note(f"$ python {' '.join(words)}")
+    done = subprocess.run([sys.executable, *words], cwd=folder, stdout=subprocess.PIPE)
+    output = done.stdout.decode(errors="replace")
+    if done.returncode:
+        note(output)
+        raise UserError(f"python {' '.join(words)} failed. Its own message is above.")
+    return output
+
+
+def script(name: str) -> list[str]:
+    return ["-m", f"{__package__}.{name}"] if __package__ else [str(HERE / f"{name}.py")]
+
+
+def scratch_table(device: str, minutes: float, modes: Sequence[str] = ("eager", "compiled")) -> str:
+    table = [["drafter", "mode", "method", "tokens/s", "speed-up", "τ", "identical"]]
+    with tempfile.TemporaryDirectory() as folder:
+        for drafter, share in (("dflare", 0.75), ("dflash", 0.25)):
+            common = ["--device", device, "--target", "scratch", "--drafter", drafter]
+            python(folder, *script("train"), *common, "--minutes", share * minutes)
+            for mode in modes:
+                methods = ["ours", "paper", "lookup"] + ["transformers"] * installed("transformers")
+                if mode == "compiled":  # each method costs a compilation
+                    methods = ["ours", "--compile"]
+                bench = [*script("bench"), *common, "--json", "--limit", 4, "--methods", *methods]
+                for row in map(json.loads, python(folder, *bench).splitlines()):
+                    figures = [f"{row[key]:.2f}" for key in ("tokens_per_second", "speed_up", "tau")]
+                    same = f"{row['identical']}/{row['prompts']}"
+                    table.append([drafter, mode, row["method"], *figures, same])
+    return markdown(table)
+
+
+def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B) -> str:
+    """The published DFlash's shape, with random weights: what a round costs, never what it gains."""
+    draft_shape = asdict(shape) | {"layers": 5, "taps": spread_taps(shape.layers, 5)}
+    config = DrafterConfig(**draft_shape, flare=False, block=16, mask_id=0, target_layers=shape.layers)
+    with runtime.device:
+        target = initialise(Target(TargetConfig(**asdict(shape), qk_norm=True))).to(runtime.like())
+        drafter = initialise(Drafter(config)).to(runtime.like(drafter=True))
+    streamed = sum(parameter.nbytes for parameter in target.parameters())
+    engine = Engine(runtime, target.requires_grad_(False), drafter.requires_grad_(False), None, Sampler(), 512)
+    decoder = warm_up(engine.paper())
+    source = torch.empty(min(streamed, 2**30), dtype=torch.uint8, device=runtime.device)
+    jobs = [step_job(decoder, False), step_job(decoder, True), source.clone]
+    plain, whole, copy = time_jobs(jobs, runtime)
+    return markdown([
+        ["plain step, ms", "block-16 round, ms", "in plain steps", "plain GB/s", "copy GB/s"],
+        [f"{x:.2f}" for x in (1e3 * plain, 1e3 * whole, whole / plain, streamed / plain / 1e9, 2 * source.nbytes / copy / 1e9)],
+    ])  # fmt: skip
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags, began = parse(CheckFlags, __doc__, argv), time.monotonic()
+    runtime = Runtime.choose(flags.device, compile=True)
+    if runtime.device.type != "cuda":
+        raise UserError("this check needs a CUDA GPU. On this device, run bench.py.")
+    if installed("pytest") and (HERE / "tests").is_dir():
+        print(python(str(HERE), "-m", "pytest", "-q", "tests/test_cuda.py").splitlines()[-1])
+    else:
+        note("leaving out the CUDA tests, which need pytest and a clone")
+    print(f"\n{runtime}\n\n{scratch_table(flags.device, flags.minutes)}\n", flush=True)
+    print(f"Qwen3-4B's shape, random weights\n\n{cost_table(runtime)}\n")
+    print(f"{(time.monotonic() - began) / 60:.1f} minutes")
+
+
+if __name__ == "__main__":
+    run(main)

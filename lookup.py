@@ -1,0 +1,43 @@
+"""Context lookup: if the last few tokens have occurred before, what followed may follow again.
+
+Every earlier occurrence votes for the token after it, a longer match with more weight. This
+supplies the copying that a briefly trained drafter has not learned. W is the number of paths.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LONGEST = 12  # a longer match counts as this long
+VOTE = 3.0  # a match one token longer has this many times the vote
+TRUST = (0.1, 0.35, 0.5)
+
+
+def match_lengths(text: Tensor, length: Tensor, keys: Tensor) -> Tensor:
+    """(1, S): for each position up to the anchor's, how many of the tokens just before it equal the
+    text's last ones, the anchor included."""
+    padded = F.pad(text[: keys.shape[0]], (LONGEST, 0), value=-1)
+    back = torch.arange(LONGEST - 1, -1, -1, device=text.device)
+    same = padded[keys[:, None] + back] == padded[length + 1 + back]  # (S, LONGEST), nearest first
+    return (same.cumprod(1).sum(1) * (keys <= length))[None]
+
+
+def extend(matches: Tensor, tokens: Tensor, context: Tensor) -> Tensor:
+    """The match lengths (W, S) once each path has grown by its token. `context` (S,) is the text,
+    with -1 from the anchor on, since what follows the anchor is not known."""
+    grown = (matches + 1).clamp(max=LONGEST) * (context == tokens[:, None])
+    return F.pad(grown, (1, -1))
+
+
+def mix(q: Tensor, matches: Tensor, columns: Tensor, weights: Tensor) -> Tensor:
+    """Adds the votes to the drafter's probabilities q (W, C); `columns` (S,) is where each context
+    token stands in q."""
+    votes, trust = weights[0][matches], weights[1][matches.amax(1, keepdim=True)]
+    share = votes * (trust / votes.sum(1, keepdim=True).clamp(min=1))
+    return (q * (1 - trust)).index_add(1, columns, share)
+
+
+def vote_weights(like: Tensor) -> Tensor:
+    """For each match length: its vote, and the share that lookup gets if it is the longest."""
+    m = torch.arange(LONGEST + 1.0)
+    return (torch.stack([VOTE**m, m / (m + 4)]) * (m > 0)).to(like.device)

@@ -1,0 +1,219 @@
+"""The target: a Llama/Qwen-family transformer that also hands out its hidden states.
+
+One forward serves prefill, plain decoding, verification and training. What differs between them
+is the positions and the mask. The drafter (drafter.py, next) is built from the same parts.
+
+Shapes: b batch, N new tokens, S keys, H width, T taps, h query heads, g key heads, d head width.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Llama 3.1's long-context RoPE: slow rotations are slowed further, fast ones are kept."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackConfig:
+    """The shape of a stack of layers, the target's or the drafter's."""
+
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int  # the longest text, in tokens
+    norm_eps: float = 1e-6
+    rope_theta: float = 1e6
+    rope_scaling: Llama3Scaling | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetConfig(StackConfig):
+    qk_norm: bool = False  # Qwen3
+    qkv_bias: bool = False  # Qwen2.5
+    tied: bool = True  # the head is the embedding
+    stop_ids: tuple[int, ...] = ()
+
+
+class Rotary:
+    """RoPE at the given positions, (N,) or (b, N). Made once a pass, and used by every layer."""
+
+    def __init__(self, config: StackConfig, positions: Tensor, dtype: torch.dtype) -> None:
+        steps = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
+        frequencies = 1 / config.rope_theta**steps
+        if scaling := config.rope_scaling:
+            turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
+            low, high = scaling.low_freq_factor, scaling.high_freq_factor
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+            frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
+        angles = (positions[..., None] * frequencies).unsqueeze(-3)  # (1, N, d/2): for any head
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        self.cos, self.sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # The halves (x1, x2) of a head become (x1 cos - x2 sin, x2 cos + x1 sin).
+        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+
+
+class Mask:
+    """Attention in which token i sees key j where `visible[..., i, j]`. Also made once a pass."""
+
+    def __init__(self, config: StackConfig, visible: Tensor, dtype: torch.dtype) -> None:
+        # Query heads that share a key head attend as one head with more rows, so that the keys
+        # are read once. The mask is repeated to match.
+        bias = torch.where(visible, 0.0, -math.inf).to(dtype)
+        bias = torch.cat([bias] * (config.heads // config.kv_heads), -2)
+        self.bias = bias.view(-1, 1, *bias.shape[-2:])  # (b, 1, h/g·N, S)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        b, h, N, d = q.shape
+        y = F.scaled_dot_product_attention(q.reshape(b, k.shape[1], -1, d), k, v, self.bias)
+        return y.reshape(b, h, N, d)
+
+
+class Cache:
+    """Keys and values, allocated once. Row i belongs to position i of the text.
+
+    Nothing is ever erased: rows past the text's length are hidden by the mask, then overwritten.
+    """
+
+    def __init__(self, config: StackConfig, capacity: int, like: Tensor, batch: int = 1) -> None:
+        shape = (batch, config.kv_heads, capacity, config.head_dim)
+        self.layers = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in range(config.layers)]
+
+    def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
+        keys, values = self.layers[layer]
+        keys.index_copy_(2, rows, k)
+        values.index_copy_(2, rows, v)
+
+    def read(self, layer: int, length: int) -> tuple[Tensor, Tensor]:
+        keys, values = self.layers[layer]
+        return keys.narrow(2, 0, length), values.narrow(2, 0, length)  # (b, g, S, d)
+
+    def move(self, source: Tensor, rows: Tensor) -> None:
+        for layer, (keys, values) in enumerate(self.layers):
+            self.write(layer, rows, keys.index_select(2, source), values.index_select(2, source))
+
+
+@dataclass
+class Pass:
+    """What every layer of one forward pass shares."""
+
+    rotate: Rotary
+    attend: Mask
+    cache: Cache | None
+    rows: Tensor  # (N,) where in the cache the new keys and values go
+    keys: int  # S
+
+
+class MLP(nn.Module):
+    """SwiGLU, with the gate and up projections in one matrix."""
+
+    def __init__(self, config: StackConfig) -> None:
+        super().__init__()
+        self.gate_up_proj = nn.Linear(config.width, 2 * config.mlp_width, bias=False)
+        self.down_proj = nn.Linear(config.mlp_width, config.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(x).chunk(2, -1)
+        return self.down_proj(F.silu(gate) * up)
+
+
+class Attention(nn.Module):
+    """Grouped-query attention, with the query, key and value projections in one matrix."""
+
+    def __init__(self, config: TargetConfig, index: int) -> None:
+        super().__init__()
+        h, g, d = config.heads, config.kv_heads, config.head_dim
+        self.index, self.heads, self.qk_norm = index, (h, g), config.qk_norm
+        self.qkv_proj = nn.Linear(config.width, (h + 2 * g) * d, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(h * d, config.width, bias=False)
+        if config.qk_norm:
+            self.q_norm = nn.RMSNorm(d, config.norm_eps)
+            self.k_norm = nn.RMSNorm(d, config.norm_eps)
+
+    def forward(self, x: Tensor, at: Pass) -> Tensor:
+        (b, N, _), (h, g) = x.shape, self.heads
+        qkv = self.qkv_proj(x).view(b, N, h + 2 * g, -1).transpose(1, 2)  # (b, h + 2g, N, d)
+        qk, v = qkv.split_with_sizes((h + g, g), 1)
+        if self.qk_norm:
+            qk = torch.cat([self.q_norm(qk[:, :h]), self.k_norm(qk[:, h:])], 1)
+        q, k = at.rotate(qk).split_with_sizes((h, g), 1)
+        if at.cache:
+            at.cache.write(self.index, at.rows, k, v)
+            k, v = at.cache.read(self.index, at.keys)
+        return self.o_proj(at.attend(q, k, v).transpose(1, 2).flatten(2))  # (b, N, H)
+
+
+class Layer(nn.Module):
+    """A pre-norm layer around the attention it is given, the target's or the drafter's."""
+
+    def __init__(self, config: StackConfig, attention: nn.Module) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(config.width, config.norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = nn.RMSNorm(config.width, config.norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor, *context: object) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), *context)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Target(nn.Module):
+    def __init__(self, config: TargetConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.width)
+        self.layers = nn.ModuleList(
+            Layer(config, Attention(config, i)) for i in range(config.layers)
+        )
+        self.norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.lm_head = nn.Linear(config.width, config.vocab_size, bias=False)
+        if config.tied:
+            self.lm_head.weight = self.embed_tokens.weight
+
+    def forward(
+        self,
+        tokens: Tensor,  # (b, N)
+        positions: Tensor,  # (N,); the tokens take the cache's rows from positions[0] on
+        mask: Tensor,  # (N, S), true where a token sees a key
+        cache: Cache | None = None,
+        taps: Sequence[int] = (),
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the last hidden states (b, N, H) and the tapped layers' outputs (b, N, T, H).
+
+        Callers apply `lm_head` to the rows whose logits they need.
+        """
+        x = self.embed_tokens(tokens)
+        rows = positions[:1] + torch.arange(tokens.shape[1], device=tokens.device)
+        rotate, attend = Rotary(self.config, positions, x.dtype), Mask(self.config, mask, x.dtype)
+        at = Pass(rotate, attend, cache, rows, mask.shape[-1])
+        tapped = {}
+        for index, layer in enumerate(self.layers):
+            x = layer(x, at)
+            if index in taps:
+                tapped[index] = x  # DFlash §4.1: a layer's output, before any final norm
+        features = torch.stack([tapped[i] for i in taps], 2) if taps else x[:, :, None][:, :, :0]
+        return self.norm(x), features
+
+
+def causal(start: int, end: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The positions and mask of the tokens start … end - 1 of an ordinary text."""
+    keys = torch.arange(end, device=device)
+    return keys[start:], keys <= keys[start:, None]

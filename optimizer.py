@@ -1,0 +1,83 @@
+"""Starting weights, and the optimiser: AdamW as in the papers, or Muon for the hidden matrices."""
+
+import math
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from drafter import Drafter
+from runtime import native_bfloat16
+
+Model = TypeVar("Model", bound=nn.Module)
+MOMENTUM = 0.9
+CPU_BAND = 64  # rows; see `orthogonalise`
+GAIN_LR = 10  # with Muon, norms' gains and fusion weights learn at this many times AdamW's rate
+
+
+def initialise(model: Model) -> Model:
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=0.02)
+    if isinstance(model, Drafter):  # the head is trained already, and would start overconfident
+        nn.init.constant_(model.norm.weight, 0.5)
+    return model
+
+
+def orthogonalise(update: Tensor) -> Tensor:
+    """Evens out a matrix's singular values, by five Newton-Schulz steps (Jordan et al., Muon).
+
+    On a CPU, doing so for whole matrices takes longer than the gradient did, so each band of rows
+    is evened out by itself, for an eighth of the arithmetic.
+    """
+    rows, columns = update.shape
+    band = CPU_BAND if update.is_cpu and rows % CPU_BAND == 0 else rows
+    x = update.view(-1, band, columns)
+    x = x.mT if band > columns else x
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = x.bfloat16() if native_bfloat16(x.device) else x
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(
+            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
+        )
+    return (x.mT if band > columns else x).reshape(rows, columns).to(update.dtype)
+
+
+class Muon(torch.optim.AdamW):
+    """AdamW, but for the groups marked `muon`, which take orthogonalised momentum."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for p in group["params"] if group.get("muon") else ():
+                state = self.state[p]
+                if not state:
+                    state.update(momentum=torch.zeros_like(p), step=torch.zeros(()))
+                momentum = state["momentum"].lerp_(p.grad, 1 - MOMENTUM)
+                update = orthogonalise(p.grad.lerp(momentum, MOMENTUM))  # Nesterov
+                size = 0.6 * math.sqrt(p.numel()) / (update.norm() + 1e-12)  # an RMS of 0.6
+                p.sub_(update * size, alpha=group["lr"])
+                p.grad = None  # so that AdamW passes it by
+        super().step()
+
+
+def make_optimizer(model: nn.Module, lr: float, muon: bool = True) -> torch.optim.Optimizer:
+    """Each group has a `peak_lr`, which the training loop scales by its schedule."""
+    named = list(model.named_parameters())
+    fused = all(p.device.type in ("cpu", "cuda") for _, p in named)
+    if not muon:
+        everything = [{"params": [p for _, p in named], "peak_lr": lr}]
+        return torch.optim.AdamW(everything, weight_decay=0.0, fused=fused)
+    groups: dict[str, dict[str, Any]] = {
+        "matrices": {"params": [], "peak_lr": lr, "muon": True},
+        "embeddings": {"params": [], "peak_lr": lr},
+        "gains": {"params": [], "peak_lr": lr * GAIN_LR},
+    }
+    for name, p in named:
+        gain = p.dim() < 2 or "fusion" in name
+        groups["gains" if gain else "embeddings" if "embed" in name else "matrices"][
+            "params"
+        ].append(p)
+    used = [group for group in groups.values() if group["params"]]
+    return Muon(used, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)

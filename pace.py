@@ -1,0 +1,71 @@
+"""Never slower: how much of a draft to verify, and when not to draft at all.
+
+Costs are counted in plain steps, and come from timings of this machine (calibrate.py). The pacer
+never reads a clock, so with the same timings a text is always decoded in the same rounds.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from speculative import Round
+
+# Drafting is paid for out of an account of time saved. Plain steps pay in a little, so that the
+# drafter is tried again now and then. By the timings, a text therefore costs at most the opening
+# balance, the allowance and one round more than plain decoding, whatever the drafter does.
+OPENING_BALANCE, MOST_SAVED, ALLOWANCE = 1.5, 6.0, 0.02
+MEMORY = 0.9  # how much of the running sums one round leaves
+
+
+@dataclass(frozen=True)
+class Costs:
+    draft: float  # the drafter's pass
+    level: float  # each level of the tree
+    verify: dict[int, float]  # for each size of draft, the anchor included
+
+
+class Pacer:
+    """`worth_drafting` is asked between rounds. The other two are asked within a round and read
+    its scores from the device, so a compiled round, which has one size, does without them."""
+
+    def __init__(self, costs: Costs) -> None:
+        self.costs = costs
+        (few, cheapest), (many, dearest) = min(costs.verify.items()), max(costs.verify.items())
+        self.row_cost = (dearest - cheapest) / max(1, many - few)
+        self.worth_drafting(None)
+
+    def worth_drafting(self, last: Round | None) -> bool:
+        if last is None:  # a new text
+            self.balance, self.promised, self.levels = OPENING_BALANCE, 0.0, 0
+            self.kept = self.expected = 2.0  # drafts accepted, and as many as their scores foretold
+            self.gained = self.spent = 4.0  # tokens, and their cost
+        elif last.draft:
+            drafting, self.levels = self.costs.draft + self.levels * self.costs.level, 0
+            cost = drafting + self.costs.verify[len(last.draft)]
+            self.balance = min(self.balance + len(last.tokens) - cost, MOST_SAVED)
+            self.kept = MEMORY * self.kept + last.drafted + 0.2
+            self.expected = MEMORY * self.expected + self.promised + 0.2
+            self.gained = MEMORY * self.gained + len(last.tokens)
+            self.spent = MEMORY * self.spent + cost
+        else:
+            self.balance += ALLOWANCE
+        return self.balance > 0
+
+    def worth(self) -> float:
+        """A unit of score, in plain steps. Scores run high at a temperature, or on strange text;
+        and a token is worth less time the faster tokens are coming anyway."""
+        return min(1.2, self.kept / self.expected) * min(1.0, self.spent / self.gained)
+
+    def too_unlikely(self, scores: Tensor) -> bool:
+        """Whether even the best node of a level is not worth its row, so the search can stop."""
+        self.levels += 1
+        return not scores[0].item() * self.worth() > self.row_cost
+
+    def choose_size(self, scores: Tensor) -> int:
+        """The size that saves the most time, given the nodes' scores, best first."""
+        drafts = [total - 1 for total in itertools.accumulate(scores.tolist())]
+        sizes, worth = [size for size in self.costs.verify if size <= len(drafts)], self.worth()
+        size = max(sizes, key=lambda n: drafts[n - 1] * worth - self.costs.verify[n])
+        self.promised = drafts[size - 1]
+        return size

@@ -1,0 +1,141 @@
+"""Packed weights: what makes speculation pay on an x86 CPU.
+
+`F.linear` rearranges a matrix on every call with more than one row, so checking two tokens costs
+twice what one does. A matrix rearranged ("packed") once is just streamed, and the first few rows
+cost about the same as one. torch has two such kernels. Both are private, so each is probed before
+use, and where neither works the layer stays an `nn.Linear`.
+"""
+
+import functools
+import itertools
+import math
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model import Layer
+
+SMALLEST = 2**16  # weights; below this, a call's overhead outweighs the product
+
+
+class Half(nn.Module):
+    """FBGEMM: 16-bit weights and float32 arithmetic. Half the bytes to stream, and the same
+    numbers for a model that was stored in 16 bits."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        self.kernel = torch.ops.quantized.linear_dynamic_fp16.default._op
+        self.outputs = len(weight)
+        self.handle = torch.tensor(traceable_half()(self))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.ops.nanodflash.half_linear(x, self.handle, self.outputs)
+        with (
+            torch._C.DisableTorchFunction()
+        ):  # the search for overrides costs more than a small product
+            return self.kernel(x, self.packed)
+
+    @staticmethod
+    def holds(weight: Tensor) -> bool:
+        """bfloat16 fits float16 exactly, but for values under 1e-5, which move by 3e-8 at most."""
+        return all((part.half() - part).abs().max() <= 2**-25 for part in weight.split(1024))
+
+
+class Single(nn.Module):
+    """oneDNN: float32 weights, for those that 16 bits would change."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.packed, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, 8), bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+
+
+@functools.cache
+def traceable_half() -> Callable[[Half], int]:
+    """torch.compile cannot pass FBGEMM's packed object around, so it gets an operator that takes a
+    number in its place. Returns the function that gives a layer its number."""
+    layers: weakref.WeakValueDictionary[int, Half] = weakref.WeakValueDictionary()
+    numbers = itertools.count()
+
+    def run(x: Tensor, handle: Tensor, outputs: int) -> Tensor:
+        layer = layers[int(handle)]
+        with torch._C.DisableTorchFunction():
+            return layer.kernel(x, layer.packed)
+
+    def shape(x: Tensor, handle: Tensor, outputs: int) -> Tensor:
+        return x.new_empty((*x.shape[:-1], outputs))
+
+    def register(layer: Half) -> int:
+        layers[number := next(numbers)] = layer
+        return number
+
+    torch.library.define(
+        "nanodflash::half_linear", "(Tensor x, Tensor handle, int outputs) -> Tensor"
+    )
+    torch.library.impl("nanodflash::half_linear", "cpu", run)
+    torch.library.register_fake("nanodflash::half_linear", shape)
+    return register
+
+
+@functools.cache
+def works(kind: Any) -> bool:
+    """Whether this torch has the kernel on this processor, and it gives `F.linear`'s answer."""
+    weight, bias, x = torch.arange(35 * 32.0).sin().half().float().view(35, 32).split([32, 1, 2])
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = kind(weight, bias[0])(x)
+        return torch.allclose(found, F.linear(x, weight, bias[0]), atol=1e-4)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def pack(linear: nn.Linear) -> nn.Module:
+    weight, bias = linear.weight.detach(), None if linear.bias is None else linear.bias.detach()
+    if weight.numel() < SMALLEST:
+        return linear
+    if works(Half) and Half.holds(weight):
+        return Half(weight, bias)
+    return Single(weight, bias) if works(Single) else linear
+
+
+class LeanNorm(nn.Module):
+    """`nn.RMSNorm` in four operations. On a CPU, torch's takes about ten."""
+
+    def __init__(self, norm: nn.RMSNorm) -> None:
+        super().__init__()
+        width, self.weight = len(norm.weight), norm.weight
+        self.gain = norm.weight.detach() * math.sqrt(width)
+        self.floor = self.gain.new_tensor(math.sqrt(width * (norm.eps or 0)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x / torch.linalg.vector_norm(x, 2, -1, True).hypot_(self.floor)).mul_(self.gain)
+
+
+def pack_all(module: nn.Module) -> None:
+    """Replaces every `nn.Linear` inside `module`. It cannot be trained or saved afterwards."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, pack(child))
+        else:
+            pack_all(child)
+
+
+def trim_calls(module: nn.Module, in_layer: bool = False) -> None:
+    """With packed weights, half of an uncompiled step is overhead. This trims it: lean norms, and
+    within layers, direct calls in place of nn.Module's attribute search and hooks."""
+    in_layer |= isinstance(module, Layer)
+    for name, child in module.named_children():
+        if isinstance(child, nn.RMSNorm):
+            setattr(module, name, child := LeanNorm(child))
+        trim_calls(child, in_layer)
+        if in_layer:  # the drafter's attention has a second method, so that stays a module
+            vars(module)[name] = child if hasattr(child, "inject") else child.forward

@@ -1,0 +1,116 @@
+"""Other implementations, as bench.py's baselines. Nothing else imports transformers or dflash."""
+
+import importlib.util
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from measure import Result
+from runtime import Runtime
+from sampler import Sampler
+
+Method = Callable[[Sequence[int], int, int], Result]  # (prompt, max_new_tokens, seed)
+
+
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+class Stopwatch:
+    """A transformers streamer, which is handed the prompt and then each pass's tokens."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.counts: list[int] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        self.counts.append(tokens.numel())
+
+    def end(self) -> None:
+        self.times.append(time.perf_counter())
+
+
+class Peers:
+    """The same target, device, dtype and sampling, run as each package's own users would."""
+
+    def __init__(
+        self, folder: Path, runtime: Runtime, sampler: Sampler, stop_ids: Sequence[int]
+    ) -> None:
+        self.folder, self.runtime, self.sampler, self.stop_ids = (
+            folder,
+            runtime,
+            sampler,
+            list(stop_ids),
+        )
+
+    def load(self, kind: Any, folder: Path) -> Any:
+        model = kind.from_pretrained(folder, dtype=self.runtime.dtype, use_safetensors=True)
+        return model.to(self.runtime.device).eval()
+
+    @cached_property
+    def target(self) -> Any:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        model = self.load(transformers.AutoModelForCausalLM, self.folder)
+        # The folder's own settings may sample, or penalise repeats.
+        stops = self.stop_ids or None
+        model.generation_config = transformers.GenerationConfig(eos_token_id=stops, pad_token_id=0)
+        return model
+
+    def transformers(self, lookup: bool = False) -> Method:
+        target, sampler = self.target, self.sampler
+        options: dict[str, Any] = {"prompt_lookup_num_tokens": 10} if lookup else {}
+        if sampler.temperature:
+            options |= {"do_sample": True, "temperature": sampler.temperature}
+            options |= {"top_k": sampler.top_k, "top_p": sampler.top_p}
+
+        def generate(prompt: Sequence[int], count: int, seed: int) -> Result:
+            torch.manual_seed(seed)
+            ids, watch = torch.tensor([prompt], device=self.runtime.device), Stopwatch()
+            out = target.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=count,
+                streamer=watch,
+                **options,
+            )
+            start, first, *_, last = watch.times
+            new = out[0, len(prompt) :].tolist()[:count]
+            return Result(new, watch.counts[2:], first - start, last - first)
+
+        return generate
+
+    def dflash(self, folder: Path) -> Method:
+        from dflash import model as package
+
+        target, drafter, sampler = (
+            self.target,
+            self.load(package.DFlashDraftModel, folder),
+            self.sampler,
+        )
+
+        def clock() -> float:
+            self.runtime.synchronize()
+            return time.perf_counter()
+
+        def generate(prompt: Sequence[int], count: int, seed: int) -> Result:
+            torch.manual_seed(seed)
+            ids = torch.tensor([prompt], device=self.runtime.device)
+            with mock.patch.object(package, "_cuda_time", clock):  # its own clock needs a GPU
+                out = package.dflash_generate(
+                    drafter, target, ids, count, self.stop_ids or None,
+                    sampler.temperature, sampler.top_p, sampler.top_k, return_stats=True,
+                )  # fmt: skip
+            new = out.output_ids[0, len(prompt) :].tolist()
+            seconds = out.time_per_output_token * out.num_output_tokens
+            return Result(new, out.acceptance_lengths, out.time_to_first_token, seconds)
+
+        return generate

@@ -1,0 +1,179 @@
+"""train.py's flags, their defaults for a device and a target, and the record of them in a run."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from chat import Chat
+from configs import MAX_BLOCK
+from drafter import DrafterConfig, spread_taps
+from errors import UserError, note
+from files import check_version, json_file, read_json, write_files
+from flags import COUNT, COUNT_OR_ZERO, POSITIVE, CommonFlags, flag, number
+from model import TargetConfig
+from runs import STATE
+
+VERSION, RECIPE = 1, "training.json"
+MINUTES, SCRATCH_MINUTES = 15.0, 9.5
+SAMPLES = 512  # with --steps, where no clock decides
+PAPER_TAPS = {"dflash": 5, "dflare": 9}
+# A resumed run may change these. All others decide what it is, and have to stay.
+ADJUSTABLE = {"minutes", "steps", "lr", "micro_batch", "save_seconds", "feature_gb", "data"}
+OF_THIS_COMMAND = {"out", "resume", "device", "dtype", "compile"}
+
+
+@dataclass
+class TrainFlags(CommonFlags):
+    """A flag that is None gets its value from `with_defaults`."""
+
+    drafter: str = flag(None, "which to train (default: dflare)", choices=tuple(PAPER_TAPS))
+    target: str = flag(None, "a hub name, a folder, or scratch (default: SmolLM2-135M-Instruct)")
+    prompts: str | None = flag(None, "prompts to answer (default: self-written)", metavar="FILE")
+    text: str | None = flag(None, "the text for a scratch target", metavar="FILE")
+    out: str = flag(None, "the drafter's folder (default: out/dflare or out/dflash)", metavar="DIR")
+    data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
+    minutes: float | None = flag(None, f"for the whole command (default: {MINUTES:g})", POSITIVE)
+    steps: int | None = flag(None, "train for this many steps instead", COUNT_OR_ZERO)
+    samples: int | None = flag(None, "samples to prepare (default: as time allows)", number(int, 2))
+    paper: bool = flag(False, "the papers' training: AdamW, Eq. 4, full vocabulary, no extra head")
+    init: str | None = flag(None, "start from this drafter, a hub name or a folder")
+    resume: bool = flag(False, "go on with the run in --out")
+    layers: int = flag(None, "the drafter's depth", number(int, 1, 64))
+    taps: int = flag(None, "target layers read (default: 5 for DFlash, 9 for DFlare)", COUNT)
+    block: int = flag(None, "block length, anchor included", number(int, 2, MAX_BLOCK))
+    mlp_width: int = flag(None, "the width of the drafter's MLPs", number(int, 1, 2**17))
+    vocabulary: int = flag(None, "size of the draft vocabulary", COUNT)
+    head_width: int = flag(None, "of the previous-token head; 0 for none", number(int, 0, 2**17))
+    batch: int = flag(None, "samples a step, over all processes", number(int, 1, 2**16))
+    micro_batch: int = flag(None, "samples a pass; gradients add up to --batch", COUNT)
+    anchors: int = flag(None, "blocks a sample", number(int, 1, 2**14))
+    lr: float = flag(None, "the peak learning rate", POSITIVE)
+    response_tokens: int = flag(None, "the longest response in the data", number(int, 2))
+    length: int = flag(None, "the longest prompt and response (default: 3072)", number(int, 8))
+    feature_gb: float = flag(20.0, "store features up to this; compute the rest", number(float, 0))
+    save_seconds: float = flag(60.0, "time between checkpoints", number(float, 0))
+
+    def __post_init__(self) -> None:
+        if self.minutes is not None and self.steps is not None:
+            raise UserError("--minutes and --steps were both given. Keep one.")
+
+    def given(self, *names: str) -> str | None:
+        """The first of these flags that is set, as it is typed."""
+        return next((dashed(name) for name in names if getattr(self, name) is not None), None)
+
+
+def dashed(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check(flags: TrainFlags) -> None:
+    if flags.text and flags.target != "scratch":
+        raise UserError("--text is what a scratch target learns from. Add --target scratch.")
+    if flags.init and (name := flags.given("layers", "taps", "block", "mlp_width")):
+        raise UserError(f"--init fixes the drafter's shape. Drop {name}.")
+    if flags.paper and (name := flags.given("vocabulary", "head_width")):
+        raise UserError(f"--paper trains no extension. Drop {name}.")
+
+
+def with_defaults(flags: TrainFlags, target: TargetConfig, gpu: bool, processes: int) -> TrainFlags:
+    """On a CPU, what gave the most τ in 15 minutes. On a GPU, nearer the papers' recipe."""
+    large, tiny = target.width >= 2048, target.width <= 256
+    values: dict[str, Any] = {
+        "layers": (7 if flags.drafter == "dflare" else 5) if gpu and large else 3 if gpu else 1,
+        "taps": PAPER_TAPS[flags.drafter],
+        "block": 16 if gpu or tiny else 8,
+        "mlp_width": target.mlp_width if gpu else min(target.mlp_width, 1024),
+        "vocabulary": 32768 if gpu else 3072,
+        "head_width": 2 * target.width if gpu else min(2 * target.width, 1024),
+        "batch": max(processes, 16 if gpu else 4),
+        "micro_batch": 2 if gpu and large else 8,
+        "anchors": 64 if gpu else 16,
+        "lr": 6e-4 if flags.paper or large else 2e-3,
+        "response_tokens": 512 if gpu else 160,
+        "length": min(3072, target.context),
+        "samples": None if flags.steps is None else SAMPLES,
+    }
+    flags = replace(flags, **{k: v for k, v in values.items() if getattr(flags, k) is None})
+    if flags.batch < processes:
+        raise UserError(
+            f"--batch {flags.batch} cannot be shared by {processes} processes. Raise it."
+        )
+    if flags.length > target.context:
+        raise UserError(f"--length is over the target's context. Use {target.context} at most.")
+    return flags
+
+
+def mask_id(target: TargetConfig, chat: Chat) -> int:
+    """An embedding row that no token uses, or else the last special token that chats do not."""
+    tokenizer = chat.tokenizer
+    if (unused := max(tokenizer.pieces) + 1) < target.vocab_size:
+        return unused
+    spoken = f"{chat.source} {list(chat.names.values())}"
+    spare = {tokenizer.added[token] for token in tokenizer.special if token not in spoken}
+    return max(spare - {*target.stop_ids, *tokenizer.prefix}, default=target.vocab_size - 1)
+
+
+def drafter_config(flags: TrainFlags, target: TargetConfig, chat: Chat) -> DrafterConfig:
+    return DrafterConfig(
+        vocab_size=target.vocab_size,
+        width=target.width,
+        mlp_width=flags.mlp_width,
+        layers=flags.layers,
+        heads=target.heads,
+        kv_heads=target.kv_heads,
+        head_dim=target.head_dim,
+        context=target.context,
+        rope_theta=target.rope_theta,
+        flare=flags.drafter == "dflare",
+        block=flags.block,
+        taps=spread_taps(target.layers, flags.taps),
+        mask_id=mask_id(target, chat),
+        target_layers=target.layers,
+    )
+
+
+def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
+    """Makes sure that the run overwrites nothing. With --resume, returns the run's own flags, and
+    what it recorded of its data."""
+    folder = Path(flags.out)
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--out {folder} is a file. Name a folder.")
+    resumable = (folder / RECIPE).exists()
+    taken = any((folder / name).exists() for name in (STATE, "model.safetensors", "config.json"))
+    if taken and not (flags.resume and resumable and (folder / STATE).exists()):
+        more = (
+            "add --resume" if (folder / STATE).exists() else f"start from it with --init {folder}"
+        )
+        raise UserError(
+            f"{folder} already holds a model. Choose another --out, delete it, or {more}."
+        )
+    if not (flags.resume and resumable):
+        if flags.resume:
+            note(f"{folder} holds no run to resume, so this one starts afresh")
+        return flags, {}
+    record = read_json(folder / RECIPE)
+    check_version(record.get("version"), VERSION, folder / RECIPE)
+    if not isinstance(saved := record.get("flags"), dict):
+        raise UserError(f"{folder / RECIPE} has no flags. Restore it, or start again with --init.")
+    values = {}
+    for option in fields(flags):
+        name, given = option.name, getattr(flags, option.name)
+        if name in OF_THIS_COMMAND or name not in saved:
+            continue
+        if given == option.default:
+            values[name] = saved[name]
+        elif given != saved[name] and name not in ADJUSTABLE:
+            raise UserError(
+                f"the run in {folder} has {dashed(name)} {saved[name]}, not {given}. "
+                "Drop the flag, or choose another --out."
+            )
+    if flags.given("minutes", "steps"):
+        values |= {"minutes": flags.minutes, "steps": flags.steps}
+    return replace(flags, **values), record.get("data") or {}
+
+
+def record_run(flags: TrainFlags, data: dict[str, Any]) -> None:
+    kept = {name: value for name, value in asdict(flags).items() if name not in OF_THIS_COMMAND}
+    write_files(
+        Path(flags.out), {RECIPE: json_file({"version": VERSION, "flags": kept, "data": data})}
+    )

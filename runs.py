@@ -1,0 +1,199 @@
+"""A training run's life: its budget, its log, its checkpoints, and stopping without loss."""
+
+import contextlib
+import json
+import math
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from data.prepare import BAR
+from errors import UserError, note
+from files import Writer, check_version, read_tensors, remove_partial, tensor_file, write_files
+from runtime import World
+
+VERSION = 1
+STATE, LOG = "state.tensors", "log.jsonl"
+LOG_EVERY, EVALUATIONS = 10, 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`steps`, or else until the run is `seconds` old, less a `reserve` for what follows training.
+
+    A resumed run is as old as it was when it was saved, plus the time since `began`.
+    """
+
+    steps: int | None
+    seconds: float
+    reserve: float
+    began: float  # on the monotonic clock
+
+
+class Run:
+    def __init__(
+        self,
+        folder: Path,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        budget: Budget,
+        world: World,
+        export: Callable[[], Mapping[str, Writer]] = dict,  # the files to save beside the state
+        evaluate: Callable[[], dict[str, float]] = dict,
+        save_seconds: float = 60,
+    ) -> None:
+        self.folder, self.model, self.optimizer, self.world = folder, model, optimizer, world
+        self.budget, self.export, self.evaluate = budget, export, evaluate
+        self.save_seconds, self.signal = save_seconds, 0
+        self.step, self.age, self.trained = (
+            0,
+            0.0,
+            0.0,
+        )  # the last two in seconds, before this start
+        self.saved_step: int | None = None
+        if (folder / STATE).exists():
+            self.restore()
+        if world.rank == 0:
+            remove_partial(folder)
+            self.trim_log()
+        world.barrier()
+
+    @property
+    def end(self) -> float:
+        """When the whole command has to be over."""
+        return self.budget.began + self.budget.seconds - self.age
+
+    def progress(self) -> float:
+        """The share of training that is done."""
+        if (steps := self.budget.steps) is not None:
+            return min(1.0, self.step / steps) if steps else 1.0
+        total = self.trained + self.end - self.budget.reserve - self.started
+        done = self.trained + time.monotonic() - self.started
+        return self.world.agree(min(1.0, done / total) if total > 0 else 1.0)
+
+    def __iter__(self) -> Iterator[float]:
+        """Yields the progress before each step, and last of all 1."""
+        self.started = self.saved_at = time.monotonic()
+        self.losses: list[float] = []
+        self.share = self.progress()
+        self.evaluated = math.floor(self.share * EVALUATIONS)
+        self.bar = tqdm(
+            desc="training", total=1, initial=self.share, bar_format=BAR, leave=False,
+            disable=self.world.rank > 0, mininterval=1,
+        )  # fmt: skip
+        with self.bar, self.deferring_signals():
+            while True:
+                yield self.share
+                self.step += 1
+                self.share = self.progress()
+                self.bar.update(self.share - self.bar.n)
+
+    @contextlib.contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM wait for the end of the step. A second one does not."""
+
+        def defer(number: int, frame: object) -> None:
+            if self.signal and self.world.size == 1:  # torchrun passes a Ctrl-C on: it comes twice
+                raise KeyboardInterrupt
+            self.signal = number
+
+        before = {n: signal.signal(n, defer) for n in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def record(self, loss: float, gradient_norm: float) -> None:
+        """Called between a step's gradient and its update, so that only weights which have just
+        given a finite loss are ever saved. A resumed run computes that gradient again."""
+        if not math.isfinite(loss + gradient_norm):
+            kept = f"{self.folder} keeps the weights of step {self.saved_step}"
+            raise UserError(
+                f"the loss is not finite at step {self.step}. "
+                f"{'Nothing was saved' if self.saved_step is None else kept}. "
+                "Add --resume with a lower --lr, or with --dtype float32."
+            )
+        self.losses.append(loss)
+        finished = self.share >= 1
+        due = self.saved_step is None or time.monotonic() - self.saved_at >= self.save_seconds
+        stop, due = self.world.sum(torch.tensor([self.signal, due])).tolist()
+        if finished or stop or due:
+            self.save(finished)
+        if stop and not finished:
+            self.bar.close()
+            note(f"stopped, and saved step {self.step} in {self.folder}. Go on with --resume.")
+            sys.exit(128 + (self.signal or signal.SIGTERM))
+        evaluating = not finished and self.share * EVALUATIONS >= self.evaluated + 1
+        if evaluating or finished or self.step % LOG_EVERY == 0:
+            figures = {"loss": sum(self.losses) / len(self.losses)}
+            self.bar.set_postfix_str(f"step {self.step}, loss {figures['loss']:.2f}", refresh=False)
+            if evaluating and self.world.rank == 0:
+                figures |= self.evaluate()
+                shown = (
+                    f"{name.replace('tau', 'τ')} {value:.2f}" for name, value in figures.items()
+                )
+                note(f"step {self.step}: {', '.join(shown)}")
+            self.log(figures)
+            self.losses, self.evaluated = [], math.floor(self.share * EVALUATIONS)
+
+    def log(self, figures: Mapping[str, float]) -> None:
+        if self.world.rank == 0:
+            seconds = self.age + time.monotonic() - self.budget.began
+            with open(self.folder / LOG, "a", encoding="utf-8") as file:
+                print(
+                    json.dumps({"step": self.step, "seconds": round(seconds, 1), **figures}),
+                    file=file,
+                )
+
+    def trim_log(self) -> None:
+        """Drops the lines that a killed run wrote after its last checkpoint."""
+        if (path := self.folder / LOG).exists():
+            kept = ""
+            for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    kept += f"{line}\n" * (json.loads(line)["step"] < self.step)
+            write_files(self.folder, {LOG: lambda aside: aside.write_text(kept, encoding="utf-8")})
+
+    def save(self, finished: bool) -> None:
+        if self.world.rank == 0:
+            tensors = {f"model.{name}": p.detach() for name, p in self.model.named_parameters()}
+            for index, state in self.optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer.{index}.{name}": value for name, value in state.items()}
+            now, timed = time.monotonic(), self.budget.steps is None
+            notes = {
+                "version": VERSION,
+                "step": self.step,
+                "age": self.budget.seconds
+                if finished and timed
+                else self.age + now - self.budget.began,
+                "trained": self.trained + now - self.started,
+            }
+            # The state is complete in itself and goes first, so no drafter is ever ahead of it.
+            write_files(self.folder, {STATE: tensor_file(tensors, notes), **self.export()})
+        self.saved_step, self.saved_at = self.step, time.monotonic()
+
+    def restore(self) -> None:
+        tensors, notes = read_tensors(path := self.folder / STATE)
+        check_version(notes.get("version"), VERSION, path)
+        state: dict[int, dict[str, Any]] = {}
+        try:
+            for name, parameter in self.model.named_parameters():
+                parameter.detach().copy_(tensors.pop(f"model.{name}").view_as(parameter))
+            for key, value in tensors.items():
+                _, index, name = key.split(".")
+                state.setdefault(int(index), {})[name] = value
+        except (LookupError, RuntimeError, ValueError):
+            raise UserError(f"{path} is of another model. Train into another --out.") from None
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        self.step, self.age, self.trained = notes["step"], notes["age"], notes["trained"]
+        self.saved_step = self.step
+        note(f"resuming {self.folder} at step {self.step}")

@@ -1,0 +1,130 @@
+"""Where and how things run: the device, the dtype, packed weights and the processes of torchrun."""
+
+import atexit
+import os
+import shutil
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from errors import UserError
+from packing import pack_all, trim_calls
+
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype  # the target's
+    compile: bool = False
+
+    @staticmethod
+    def choose(
+        device: str | None = None, dtype: str | None = None, compile: bool = False
+    ) -> "Runtime":
+        """The best of this machine, for whatever is not given."""
+        place = choose_device(device)
+        if dtype == "float64" and place.type == "mps":
+            raise UserError("MPS has no float64. Use --dtype float32, or --device cpu.")
+        compilers = (os.environ.get("CXX", "g++"), "clang++", "cl")
+        if compile and place.type == "cpu" and not any(map(shutil.which, compilers)):
+            raise UserError("--compile needs a C++ compiler. Install one, or drop the flag.")
+        dtype = dtype or ("bfloat16" if native_bfloat16(place) else "float32")
+        return Runtime(place, getattr(torch, dtype), compile)
+
+    def like(self, drafter: bool = False) -> Tensor:
+        """An empty tensor of the weights' kind. A drafter overflows float16, so it gets float32."""
+        wide = drafter and self.dtype == torch.float16
+        return torch.empty(0, device=self.device, dtype=torch.float32 if wide else self.dtype)
+
+    def tune(self, module: nn.Module) -> None:
+        """Readies a module for inference, in place. Target and drafter get the same."""
+        if self.device.type == "cpu" and self.dtype == torch.float32:
+            pack_all(module)
+            if not self.compile:
+                trim_calls(module)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Training keeps float32 weights, and multiplies in bfloat16 where the target does."""
+        kind = "cuda" if self.device.type == "cuda" else "cpu"
+        return torch.autocast(kind, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def synchronize(self) -> None:
+        if self.device.type in ("cuda", "mps"):
+            getattr(torch, self.device.type).synchronize()
+
+    def __str__(self) -> str:
+        if self.device.type == "cuda":
+            name = torch.cuda.get_device_name(self.device)
+        elif self.device.type == "cpu":
+            kernels = torch.backends.cpu.get_cpu_capability()
+            name = f"cpu ({kernels}, {torch.get_num_threads()} threads)"
+        else:
+            name = self.device.type
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{name}, {dtype}{', compiled' * self.compile}, torch {torch.__version__}"
+
+
+def native_bfloat16(device: torch.device) -> bool:
+    """Older cards and most CPUs emulate it, at up to hundreds of times the cost."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def choose_device(name: str | None) -> torch.device:
+    have = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
+    if torch.cuda.is_available():
+        have += [f"cuda:{i}" for i in range(torch.cuda.device_count())] + ["cuda"]
+    if name in (None, "auto"):
+        name = have[-1]
+    if name not in have:
+        raise UserError(f"--device {name} is not available here. Choose from: {', '.join(have)}.")
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+@dataclass(frozen=True)
+class World:
+    """The processes that torchrun started. Without torchrun there is one, and nothing to do."""
+
+    rank: int = 0
+    size: int = 1
+
+    @staticmethod
+    def join(device: torch.device) -> "World":
+        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+            return World()
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=2))  # a batch of data is slow
+        atexit.register(dist.destroy_process_group)
+        return World(dist.get_rank(), dist.get_world_size())
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def agree(self, value: Number) -> Number:
+        """The first process's value. Clocks differ, and all must take the same decision."""
+        mine = torch.tensor(value if self.rank == 0 else 0, dtype=torch.float64)
+        return type(value)(self.sum(mine).item())
+
+    def barrier(self) -> None:
+        self.agree(0)
+
+    def share(self, model: Any) -> Any:
+        """A model whose backward pass averages its gradients over the processes."""
+        return DistributedDataParallel(model) if self.size > 1 else model
+
+    def accumulating(self, model: Any, last: bool) -> AbstractContextManager[object]:
+        """Gradients cross between processes once a step, with its last part."""
+        return model.no_sync() if self.size > 1 and not last else nullcontext()

@@ -1,0 +1,67 @@
+"""What a training step needs at the papers' scale: 512 blocks a sample, and 152K logits a slot."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
+
+from drafter import Attend, DrafterConfig, block_mask, sees
+from model import Mask
+
+DENSE_SLOTS = (
+    2048  # up to this many slots a sample, a dense mask wastes little, and needs no Triton
+)
+CHUNK_LOGITS = 2**27  # held at a time: 512 MB in float32
+
+
+def block_attention(config: DrafterConfig, anchors: Tensor, S: int, dtype: torch.dtype) -> Attend:
+    """Attention under the drafter's mask, for the anchors' positions (b, A) in a text of S."""
+    if anchors.is_cuda and anchors.shape[1] * config.block > DENSE_SLOTS:
+        return sparse_attention(anchors, S, config.block, dtype)
+    return Mask(config, block_mask(anchors, S, config.block), dtype)
+
+
+def sparse_attention(anchors: Tensor, S: int, B: int, dtype: torch.dtype) -> Attend:
+    """FlexAttention skips the tiles that the mask hides, which are nearly all between blocks."""
+    b, A = anchors.shape
+    slot_anchors = anchors.repeat_interleave(B, 1)
+
+    def visible(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return sees(slot_anchors[sample, query.clamp(max=A * B - 1)], query, key, S, B)
+
+    tiles = create_block_mask(visible, b, None, A * B, S + A * B, anchors.device)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # Only compiled is it sparse. A CPU runs it as it is, to check it against the dense mask.
+        flex = (
+            compiled_flex() if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
+        )
+        return flex(q.to(dtype), k.to(dtype), v.to(dtype), block_mask=tiles, enable_gqa=True)
+
+    return attend
+
+
+@functools.cache
+def compiled_flex() -> Any:
+    return torch.compile(flex_attention)
+
+
+def cross_entropy(hidden: Tensor, head: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+    """The loss of each hidden state (…, H) under the head. Where the logits are too many to keep,
+    they are made a chunk at a time, and made again for the backward pass."""
+
+    def chunk_loss(h: Tensor, y: Tensor) -> Tensor:
+        logits = F.linear(h.to(head.dtype), head).float()
+        return F.cross_entropy(logits if bias is None else logits + bias, y, reduction="none")
+
+    rows = max(1, CHUNK_LOGITS // len(head))
+    hidden, flat = hidden.flatten(0, -2), labels.flatten()
+    if len(flat) <= rows:
+        return chunk_loss(hidden, flat).view_as(labels)
+    chunks = zip(hidden.split(rows), flat.split(rows), strict=True)
+    losses = [checkpoint(chunk_loss, h, y, use_reentrant=False) for h, y in chunks]
+    return torch.cat(losses).view_as(labels)

@@ -1,0 +1,72 @@
+import os
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+from helpers import REFERENCE
+
+import bench
+import calibrate
+import sample
+import train
+from checkpoint import DEFAULT_TARGET, find_folder
+from errors import UserError, run
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder and timings. Tiny models are faster on one thread."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NANODFLASH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(calibrate, "SECONDS", 0)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, on the CPU, as its script would."""
+
+    def call(name, *arguments, ok=True):
+        main = {"train": train, "sample": sample, "bench": bench}[name].main
+        capsys.readouterr()
+        code = 0
+        try:
+            run(lambda: main(["--device", "cpu", *map(str, arguments)]))
+        except SystemExit as stop:
+            code = stop.code
+            if isinstance(code, str):
+                print(code, file=sys.stderr)
+                code = 1
+        outcome = Outcome(code, *capsys.readouterr())
+        assert (code == 0) == ok, outcome.err
+        return outcome
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def smol():
+    try:
+        return find_folder(DEFAULT_TARGET)
+    except UserError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A copy of the reference target and drafters, to damage."""
+    import shutil
+
+    return shutil.copytree(REFERENCE, tmp_path / "reference")

@@ -1,0 +1,150 @@
+"""Trees, lookup and pacing, against brute force."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from helpers import forward, tiny_drafter, tiny_extras, tiny_target
+
+import lookup
+from pace import ALLOWANCE, OPENING_BALANCE, Costs, Pacer
+from speculative import Decoder, Draft, Proposer, Round, accept, ancestry
+from tree import TreeProposer
+
+PROMPT = [3, 1, 4, 1, 2, 3, 1]
+
+
+def paths(tokens, parents):
+    found = [()]
+    for token, parent in zip(tokens[1:], parents[1:], strict=True):
+        found.append((*found[parent], token))
+    return found
+
+
+def random_tree(rng, size):
+    return [0] + [rng.choice([i, rng.randint(0, i)]) for i in range(size - 1)]
+
+
+def test_accept_finds_the_longest_right_path_of_any_tree():
+    rng = random.Random(0)
+    for _ in range(200):
+        size = rng.randint(1, 20)
+        parents = random_tree(rng, size)
+        drafts, choices = ([rng.randrange(2) for _ in range(size)] for _ in range(2))
+        chains = paths(range(size), parents)
+        right = [c for c in chains if all(drafts[i] == choices[parents[i]] for i in c)]
+        draft = Draft(torch.tensor(drafts), torch.tensor(parents), None)
+        path, count = accept(draft, ancestry(draft.parents), torch.tensor(choices))
+        assert count == 1 + max(map(len, right)) and path[0] == 0
+        assert tuple(path[1:count].tolist()) in right
+
+
+def test_a_nodes_logits_are_those_of_its_path_decoded_plainly():
+    target, seen = tiny_target(6), []
+    drafter = tiny_drafter(target)
+    decoder = Decoder(target, TreeProposer(target, drafter, tiny_extras(drafter), 12))
+    hook = target.lm_head.register_forward_hook(lambda _, x, y: seen.append(y))
+    rounds = list(decoder.generate(PROMPT, 16))
+    hook.remove()
+    text = PROMPT + rounds[0].tokens
+    for gained, logits in zip(rounds[1:], seen[1:], strict=True):
+        for path, row in zip(paths(gained.draft, gained.parents), logits, strict=True):
+            torch.testing.assert_close(row, forward(target, text + list(path))[0][-1])
+        text += gained.tokens
+    assert any(r.drafted and r.tokens[0] != r.draft[1] for r in rounds)  # rows had to move
+
+
+@pytest.mark.parametrize("with_head", [False, True])
+@pytest.mark.parametrize("size", [2, 5, 12])
+def test_the_tree_holds_the_most_probable_prefixes(size, with_head):
+    target = tiny_target(5)
+    drafter = tiny_drafter(target, block=4)
+    extras = tiny_extras(drafter) if with_head else None
+    proposer = TreeProposer(target, drafter, extras, size, use_lookup=False, width=min(size, 5))
+    decoder, keys = Decoder(target, proposer), torch.arange(32)
+    anchor = int(decoder.prefill(PROMPT))
+    hidden = proposer.fill_block(decoder.text, decoder.length, keys)
+
+    def probability(path):  # between them, the prompt and the vocabulary hold all five tokens
+        h = hidden[: len(path)]
+        h = extras.head(h, target.embed_tokens(torch.tensor([anchor, *path[:-1]]))) if extras else h
+        return math.prod(target.lm_head(h).softmax(-1)[range(len(path)), path].tolist())
+
+    every = [p for n in (1, 2, 3) for p in itertools.product(range(5), repeat=n)]
+    best = sorted(every, key=probability, reverse=True)[: size - 1]
+    draft = proposer.propose(decoder.text, decoder.length, keys)
+    assert paths(draft.tokens.tolist(), draft.parents.tolist())[1:] == best
+
+
+def test_match_lengths_follow_their_definition():
+    rng = random.Random(0)
+
+    def expected(text, known):
+        def common(j):
+            pairs = zip(reversed(text[:j]), reversed(text), strict=False)
+            return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+        return [min(common(j), lookup.LONGEST) if j < known else 0 for j in range(48)]
+
+    for _ in range(50):
+        text = [rng.randrange(2) for _ in range(rng.randint(1, 6))] * rng.randint(1, 6)
+        buffer, keys = torch.tensor(text + [1] * (48 - len(text))), torch.arange(48)
+        length = torch.tensor([len(text) - 1])
+        matches = lookup.match_lengths(buffer, length, keys)
+        assert matches[0].tolist() == expected(text, len(text))
+        token = rng.randrange(2)
+        grown = lookup.extend(matches, torch.tensor([token]), buffer.masked_fill(keys >= length, -1))
+        assert grown[0].tolist() == expected([*text, token], len(text))
+
+
+def test_lookup_copies_a_token_from_outside_the_draft_vocabulary():
+    target = tiny_target()
+    drafter = tiny_drafter(target)
+    proposer = TreeProposer(target, drafter, tiny_extras(drafter), 8)  # knows even tokens only
+    decoder, text = Decoder(target, proposer), [5, 7, 9, 11, 13, 15, 17, 19, 21, 23] * 2
+    decoder.prefill(text[:-4])
+    decoder.text[decoder.length] = text[-4]
+    draft = proposer.propose(decoder.text, decoder.length, torch.arange(32))
+    assert (19, 21) in paths(draft.tokens.tolist(), draft.parents.tolist())
+
+
+COSTS = Costs(0.15, 0.0, {1: 1.0, 2: 1.1, 4: 1.3, 8: 2.0})
+
+
+def test_the_pacer_verifies_what_pays():
+    sizes = [Pacer(COSTS).choose_size(torch.tensor([1.0] + [p] * 7)) for p in (0.01, 0.14, 0.9)]
+    assert sizes == [1, 4, 8]
+
+
+@pytest.mark.parametrize("chance", [0.0, 0.1, 0.3, 0.9])
+def test_the_pacer_never_loses_more_than_its_allowance(chance):
+    """A drafter that is sure of itself, and right only by chance."""
+    pacer, rng, last, cost, gained = Pacer(COSTS), random.Random(0), None, 0.0, 0
+    while gained < 1000:
+        if pacer.worth_drafting(last):
+            size = pacer.choose_size(torch.ones(8))
+            kept = len(list(itertools.takewhile(lambda _: rng.random() < chance, range(size - 1))))
+            last, cost = Round([0] * (kept + 1), kept, [0] * size), cost + 0.15 + COSTS.verify[size]
+        else:
+            last, cost = Round([0]), cost + 1
+        gained += len(last.tokens)
+    assert cost <= gained * (1 + ALLOWANCE) + OPENING_BALANCE + 1.15
+    assert chance < 0.9 or cost < gained / 2
+
+
+def test_the_drafter_catches_up_after_plain_steps():
+    class Lazy(Proposer):
+        def worth_drafting(self, last, turns=itertools.count()):  # noqa: B008
+            return next(turns) % 4 == 3
+
+    target = tiny_target(512)
+    drafter = tiny_drafter(target)
+
+    def drafts(kind):
+        rounds = list(Decoder(target, kind(target, drafter)).generate(PROMPT, 17))
+        assert len(rounds) == 17
+        return [r.draft for r in rounds[4::4]]
+
+    assert drafts(Lazy) == drafts(Proposer) and all(drafts(Proposer))

@@ -1,0 +1,143 @@
+"""Beyond the papers: a tree of drafts in place of one chain, for the same verifier.
+
+A chain is lost at its first miss. A tree spends the same rows of the verifying pass on the N most
+probable prefixes, wherever they branch (DDTree, arXiv 2604.12989):
+
+    anchor ─ the .8 ┬ mat .5 ─ . .4         a node's score is the product of the
+       │            └ floor .2              probabilities on its path, so the scores
+       └─ a .1                              add up to the tokens that a round should gain
+
+The probabilities come from the drafter's slots, corrected for the previous token (extras.py) and
+mixed with context lookup (lookup.py). The search is a beam of fixed shape, not a heap, so that it
+compiles (UBTree, arXiv 2609.39972, App. A).
+
+Shapes: W paths in the beam, C candidate tokens, S context positions.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import lookup
+from drafter import Drafter
+from extras import Extras
+from model import Target
+from pace import Pacer
+from speculative import Draft, Proposer, Round
+
+LOOKUP_DEPTH = 11  # lookup goes on past the end of a shorter block, to this depth
+Predict = Callable[[int, Tensor], Tensor]  # (slot from 0, previous tokens (W,)) to q (W or 1, C)
+
+
+class TreeProposer(Proposer):
+    """Proposes trees of `size` nodes, the anchor included; with a pacer, of as many as pay.
+
+    With no drafter, this is lookup alone. A `width` of 1 gives a chain.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter | None,
+        extras: Extras | None = None,
+        size: int = 16,
+        pacer: Pacer | None = None,
+        use_lookup: bool = True,
+        width: int | None = None,
+    ) -> None:
+        self.target, self.slots, self.taps = target, 0, ()
+        if drafter:
+            super().__init__(target, drafter)
+            self.slots = drafter.config.block - 1
+        self.pacer, self.use_lookup = pacer, use_lookup
+        self.gate: Pacer | None = None  # a pacer that only says when to draft, outside the step
+        self.width = width or min(size - 1, max(4, size // 3))
+        self.depth = min(size - 1, max(self.slots, LOOKUP_DEPTH * use_lookup))
+        self.size = min(size, 1 + self.width * self.depth)
+        self.weights = lookup.vote_weights(target.norm.weight)
+        self.vocabulary, self.head = (extras.vocabulary, extras.head) if extras else (None, None)
+        self.frequent = nn.Sequential()  # the draft vocabulary's rows of the head, to be tuned
+        if self.vocabulary is not None:
+            rows = target.lm_head.weight[self.vocabulary]
+            self.frequent.append(nn.Linear(rows.shape[1], len(rows), bias=False, device="meta"))
+            self.frequent[0].weight = nn.Parameter(rows, requires_grad=False)
+
+    def allocate(self, capacity: int) -> None:
+        if self.slots:
+            super().allocate(capacity)
+
+    def observe(self, features: Tensor, positions: Tensor) -> None:
+        if self.slots:
+            super().observe(features, positions)
+
+    def worth_drafting(self, last: Round | None) -> bool:
+        pacer = self.pacer or self.gate
+        return pacer.worth_drafting(last) if pacer else True
+
+    def candidates(self, hidden: Tensor | None, context: Tensor) -> tuple[Tensor, Tensor, Predict]:
+        """The tokens (C,) that may be drafted, the context's last; the column in which each is
+        scored, which for a repeated token is its first; and the drafter's probabilities."""
+        target, dtype = self.target, self.target.norm.weight.dtype
+        if hidden is None:
+            likely = context[:0]
+        elif self.vocabulary is None:
+            full = target.lm_head(hidden.to(dtype)).float().softmax(-1)
+            likely = full.topk(min(self.width, full.shape[1])).indices.flatten()
+        else:
+            likely, rows = self.vocabulary, target.lm_head.weight[context]
+        ids = torch.cat([likely, context])
+        places = torch.arange(ids.shape[0], device=ids.device)
+        first = places.new_zeros(target.config.vocab_size)
+        columns = first.scatter_reduce_(0, ids, places, "amin", include_self=False)[ids]
+        repeated = columns != places
+
+        def predict(slot: int, previous: Tensor) -> Tensor:
+            if hidden is None or slot >= self.slots:
+                return torch.zeros_like(ids, dtype=torch.float32)[None]
+            if self.vocabulary is None:
+                return full[slot, ids].masked_fill(repeated, 0)[None]
+            h = hidden[slot : slot + 1]
+            if self.head:
+                h = self.head(h.expand(len(previous), -1), target.embed_tokens(previous))
+            logits = torch.cat([self.frequent(h.to(dtype)), F.linear(h.to(dtype), rows)], 1)
+            return logits.masked_fill(repeated, -math.inf).softmax(-1, torch.float32)
+
+        return ids, columns, predict
+
+    def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
+        S = keys.shape[0]
+        hidden = self.fill_block(text, length, keys) if self.slots else None
+        ids, columns, predict = self.candidates(hidden, text[:S] * (keys <= length))
+        C, known = ids.shape[0], text[:S].masked_fill(keys >= length, -1)
+        matches = lookup.match_lengths(text, length, keys)
+
+        # Level by level, keep the W best extensions of the W best paths. Nodes are numbered in the
+        # order they are found, so a parent comes before its children.
+        tokens, scores, parents = [text[length]], [self.weights.new_ones(1)], [keys[:1]]
+        level_start = 0
+        for slot in range(self.depth):
+            q = predict(slot, tokens[-1])
+            if self.use_lookup:
+                q = lookup.mix(q, matches, columns[C - S :], self.weights)
+            best, where = (scores[-1][:, None] * q.clamp(max=1)).flatten().topk(self.width)
+            paths = where // C
+            parents.append(level_start + paths)
+            level_start += len(tokens[-1])
+            tokens.append(ids[where % C])
+            scores.append(best)
+            if self.pacer and self.pacer.too_unlikely(best):
+                break
+            if self.use_lookup:
+                matches = lookup.extend(matches[paths], tokens[-1], known)
+
+        found = torch.cat(scores)
+        finite = found.isfinite().all()
+        found[1:] *= finite  # with NaN among them, all become 0 below, and the order still holds
+        # No node outscores its parent, and the sort is stable, so the best N nodes form a tree.
+        found, order = found.nan_to_num(0).sort(descending=True, stable=True)
+        size = self.pacer.choose_size(found[: self.size]) if self.pacer else self.size
+        renumbered, order = order.argsort(), order[:size]
+        return Draft(torch.cat(tokens)[order], renumbered[torch.cat(parents)[order]], finite)
