@@ -70,7 +70,9 @@ def scratch_table(device: str, minutes: float, modes: Sequence[str] = ("eager", 
                     methods = ["ours", "--compile"]
                 bench = [*script("bench"), *common, "--json", "--limit", 4, "--methods", *methods]
                 for row in map(json.loads, python(folder, *bench).splitlines()):
-                    figures = [f"{row[key]:.2f}" for key in ("tokens_per_second", "speed_up", "tau")]
+                    figures = [
+                        f"{row[key]:.2f}" for key in ("tokens_per_second", "speed_up", "tau")
+                    ]
                     same = f"{row['identical']}/{row['prompts']}"
                     table.append([drafter, mode, row["method"], *figures, same])
     return markdown(table)
@@ -79,12 +81,16 @@ def scratch_table(device: str, minutes: float, modes: Sequence[str] = ("eager", 
 def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B) -> str:
     """The published DFlash's shape, with random weights: what a round costs, never what it gains."""
     draft_shape = asdict(shape) | {"layers": 5, "taps": spread_taps(shape.layers, 5)}
-    config = DrafterConfig(**draft_shape, flare=False, block=16, mask_id=0, target_layers=shape.layers)
+    config = DrafterConfig(
+        **draft_shape, flare=False, block=16, mask_id=0, target_layers=shape.layers
+    )
     with runtime.device:
         target = initialise(Target(TargetConfig(**asdict(shape), qk_norm=True))).to(runtime.like())
         drafter = initialise(Drafter(config)).to(runtime.like(drafter=True))
     streamed = sum(parameter.nbytes for parameter in target.parameters())
-    engine = Engine(runtime, target.requires_grad_(False), drafter.requires_grad_(False), None, Sampler(), 512)
+    engine = Engine(
+        runtime, target.requires_grad_(False), drafter.requires_grad_(False), None, Sampler(), 512
+    )
     decoder = warm_up(engine.paper())
     source = torch.empty(min(streamed, 2**30), dtype=torch.uint8, device=runtime.device)
     jobs = [step_job(decoder, False), step_job(decoder, True), source.clone]

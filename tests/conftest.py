@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from dataclasses import dataclass
 
@@ -67,6 +68,4 @@ def smol():
 @pytest.fixture
 def folder(tmp_path):
     """A copy of the reference target and drafters, to damage."""
-    import shutil
-
     return shutil.copytree(REFERENCE, tmp_path / "reference")

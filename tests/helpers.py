@@ -37,7 +37,9 @@ def tiny_target(vocab=32, dtype=torch.float64, **changes):
 
 def tiny_drafter(target, block=4, flare=True, mask_id=0):
     shape = stack(target.config.vocab_size, layers=2)
-    config = DrafterConfig(**shape, flare=flare, block=block, taps=(0, 1), mask_id=mask_id, target_layers=3)
+    config = DrafterConfig(
+        **shape, flare=flare, block=block, taps=(0, 1), mask_id=mask_id, target_layers=3
+    )
     return Drafter(config).to(target.norm.weight).requires_grad_(False)
 
 
@@ -64,7 +66,9 @@ def json_lines(text):
 def forward(target, ids, taps=()):
     """Logits and features of a whole text, with no cache."""
     device = target.norm.weight.device
-    hidden, features = target(torch.tensor([ids], device=device), *causal(0, len(ids), device), taps=taps)
+    hidden, features = target(
+        torch.tensor([ids], device=device), *causal(0, len(ids), device), taps=taps
+    )
     return target.lm_head(hidden)[0], features[0]
 
 
@@ -119,4 +123,8 @@ def official_keys(layers, flare):
     parts += ["input_layernorm", "post_attention_layernorm"]
     parts += ["self_attn.k_proj_target", "self_attn.v_proj_target"] * flare
     keys = {f"layers.{i}.{part}.weight" for i in range(layers) for part in parts}
-    return keys | {"hidden_norm.weight", "norm.weight", "layer_fusion_weights" if flare else "fc.weight"}
+    return keys | {
+        "hidden_norm.weight",
+        "norm.weight",
+        "layer_fusion_weights" if flare else "fc.weight",
+    }

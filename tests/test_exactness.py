@@ -65,7 +65,9 @@ def enumerated(target, sampler):
 
     joint = {(): 1.0}
     for _ in range(3):
-        joint = {(*x, t): w * p for x, w in joint.items() for t, p in step(PROMPT + list(x)).items()}
+        joint = {
+            (*x, t): w * p for x, w in joint.items() for t, p in step(PROMPT + list(x)).items()
+        }
     return joint
 
 
@@ -109,7 +111,10 @@ def test_the_joint_distribution_with_a_tree_and_with_a_biased_rule(monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_seeded_sample_does_not_depend_on_the_drafts(kind):
     target, sampler = tiny_target(8), Sampler(0.9, 6, 0.95)
-    plain, drafting = Decoder(target, None, sampler), Decoder(target, proposer(kind, target), sampler)
+    plain, drafting = (
+        Decoder(target, None, sampler),
+        Decoder(target, proposer(kind, target), sampler),
+    )
     answers = [tokens(plain, PROMPT, 30, *key) for key in ((0, 0), (0, 1), (1, 0))]
     assert answers == [tokens(drafting, PROMPT, 30, *key) for key in ((0, 0), (0, 1), (1, 0))]
     assert len(set(map(tuple, answers))) == 3

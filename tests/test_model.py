@@ -59,7 +59,9 @@ def test_each_family_and_form_matches_transformers(tmp_path, family, tied, shard
     if old_config:  # as transformers 4 wrote it
         rope = dict(model.config.rope_parameters)
         theta, scaling = rope.pop("rope_theta"), rope if family == "llama3" else None
-        edit_json(tmp_path / "config.json", rope_parameters=None, rope_theta=theta, rope_scaling=scaling)
+        edit_json(
+            tmp_path / "config.json", rope_parameters=None, rope_theta=theta, rope_scaling=scaling
+        )
     target = load_target(tmp_path, CPU)
     compare(target, model, torch.randint(64, (60,)).tolist(), (2, 0, 1))
     assert tokens(Decoder(target), [1, 2, 3], 8) == greedy(target, [1, 2, 3], 8)
@@ -75,7 +77,9 @@ def test_smollm2_matches_transformers_with_packed_weights(smol):
     assert isinstance(target.lm_head, packing.Half) == packing.works(packing.Half)
 
 
-@pytest.mark.parametrize("bits, kind", [(torch.bfloat16, packing.Half), (torch.float32, packing.Single)])
+@pytest.mark.parametrize(
+    "bits, kind", [(torch.bfloat16, packing.Half), (torch.float32, packing.Single)]
+)
 def test_packing_changes_no_weight_and_falls_back(bits, kind, monkeypatch):
     linear, x = torch.nn.Linear(256, 256).to(bits).float(), torch.randn(1, 3, 256)
     packed = packing.pack(linear)
@@ -101,7 +105,9 @@ def test_a_tied_model_may_store_its_head_too(tmp_path, same):
     assert target.lm_head.weight.equal(stored["lm_head.weight"]) and target.config.tied == same
 
 
-@pytest.mark.parametrize("eos, generation, expected", [(7, [8, 7], {7, 8}), ([5], None, {5}), (None, None, set())])
+@pytest.mark.parametrize(
+    "eos, generation, expected", [(7, [8, 7], {7, 8}), ([5], None, {5}), (None, None, set())]
+)
 def test_stop_ids_come_from_both_files(folder, eos, generation, expected):
     edit_json(folder / "target/config.json", eos_token_id=eos)
     edit_json(folder / "target/generation_config.json", eos_token_id=generation)
@@ -144,7 +150,11 @@ def test_a_missing_or_extra_tensor_or_a_cut_file_is_an_error(folder, model):
     [
         ("target", {"model_type": "gpt2"}, "gpt2"),
         ("target", {"use_sliding_window": True}, "use_sliding_window"),
-        ("target", {"rope_scaling": {"type": "yarn", "factor": 4}, "rope_parameters": None}, "yarn"),
+        (
+            "target",
+            {"rope_scaling": {"type": "yarn", "factor": 4}, "rope_parameters": None},
+            "yarn",
+        ),
         ("target", {"rope_scaling": {"type": "linear", "factor": 4}}, "linear"),
         ("target", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("target", {"tie_word_embeddings": False}, "lm_head"),
@@ -156,8 +166,16 @@ def test_a_missing_or_extra_tensor_or_a_cut_file_is_an_error(folder, model):
         ("dflash", {"num_target_layers": 8}, "depth 8"),
         ("dflash", {"hidden_size": 128}, "width 128"),
         ("dflash", {"vocab_size": 600}, "vocabulary size 600"),
-        ("dflash", {"dflash_config": {"mask_token_id": 512, "target_layer_ids": [1, 3]}}, "mask_token_id"),
-        ("dflash", {"dflash_config": {"mask_token_id": 5, "target_layer_ids": [1, 6]}}, "target_layer_ids"),
+        (
+            "dflash",
+            {"dflash_config": {"mask_token_id": 512, "target_layer_ids": [1, 3]}},
+            "mask_token_id",
+        ),
+        (
+            "dflash",
+            {"dflash_config": {"mask_token_id": 5, "target_layer_ids": [1, 6]}},
+            "target_layer_ids",
+        ),
         ("dflash", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
         ("dflash", {"architectures": ["Qwen3DSparkModel"]}, "DSpark"),
         ("dflash", {"speculators_config": {}}, "speculators"),
@@ -190,7 +208,12 @@ def test_other_drafter_designs_are_refused_by_name(folder, nested):
 
 def test_the_tensors_decide_the_kind_and_the_block_may_be_nested(folder):
     section = {"mask_token_id": 505, "target_layer_ids": [0, 1, 2, 4], "block_size": 5}
-    edit_json(folder / "dflare/config.json", architectures=["DFlashDraftModel"], block_size=None, dflash_config=section)
+    edit_json(
+        folder / "dflare/config.json",
+        architectures=["DFlashDraftModel"],
+        block_size=None,
+        dflash_config=section,
+    )
     config = load_both(folder, "dflare")[0].config
     assert config.flare and config.block == 5
 
@@ -211,7 +234,12 @@ def published(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name, tensors, parameters", [("Qwen3-4B-dflash", 58, 537_427_200), ("Qwen3-4B-dflare", 94, 743_221_055), ("Llama-3.1-8B-dflash", 58, 1_048_626_432)]
+    "name, tensors, parameters",
+    [
+        ("Qwen3-4B-dflash", 58, 537_427_200),
+        ("Qwen3-4B-dflare", 94, 743_221_055),
+        ("Llama-3.1-8B-dflash", 58, 1_048_626_432),
+    ],
 )
 def test_published_drafter_configs(tmp_path, name, tensors, parameters):
     config = read_drafter_config(published(name, tmp_path), flare="dflare" in name)
@@ -226,5 +254,9 @@ def test_published_target_configs(tmp_path, name):
     config = read_target_config(published(name, tmp_path))
     with torch.device("meta"):
         ours = stored_tensors(Target(config), config, "model.")
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
-    assert {k: t.shape for k, t in ours.items()} == {k: t.shape for k, t in theirs.named_parameters()}
+        theirs = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(tmp_path)
+        )
+    assert {k: t.shape for k, t in ours.items()} == {
+        k: t.shape for k, t in theirs.named_parameters()
+    }

@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from helpers import CPU, REFERENCE, TINY, edit_json, forward, json_lines, recorded, reference, weights
+from helpers import (
+    CPU,
+    REFERENCE,
+    TINY,
+    edit_json,
+    forward,
+    json_lines,
+    recorded,
+    reference,
+    weights,
+)
 
 from checkpoint import load_drafter, load_target
 from measure import measure
@@ -15,7 +25,9 @@ KINDS = ["dflash", "dflare"]
 def first_draft_logits(target, drafter, prompt):
     decoder = Decoder(target, Proposer(target, drafter))
     decoder.prefill(prompt)
-    return target.lm_head(decoder.proposer.fill_block(decoder.text, decoder.length, torch.arange(80)))
+    return target.lm_head(
+        decoder.proposer.fill_block(decoder.text, decoder.length, torch.arange(80))
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -79,10 +91,29 @@ def test_a_drafter_has_its_own_rope(folder, rope):
 
 def test_the_dflash_package_runs_what_we_train_in_the_same_rounds(cli):
     pytest.importorskip("dflash.model")
-    cli("train", *TINY, "--drafter", "dflash", "--init", REFERENCE / "dflash", "--steps", 2, "--lr", 1e-4)
+    cli(
+        "train",
+        *TINY,
+        "--drafter",
+        "dflash",
+        "--init",
+        REFERENCE / "dflash",
+        "--steps",
+        2,
+        "--lr",
+        1e-4,
+    )
     rows = json_lines(cli("bench", "--json", "--max-new-tokens", 32).out)
     rows = {row["method"]: row for row in rows}
-    assert list(rows) == ["plain", "ours", "paper", "lookup", "transformers", "transformers-lookup", "dflash"]
+    assert list(rows) == [
+        "plain",
+        "ours",
+        "paper",
+        "lookup",
+        "transformers",
+        "transformers-lookup",
+        "dflash",
+    ]
     assert all(row["identical"] == 3 for row in rows.values())
     assert rows["paper"]["tau"] > 1.2
     assert rows["dflash"]["tau"] == pytest.approx(rows["paper"]["tau"], rel=0.03)

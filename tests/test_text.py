@@ -18,8 +18,37 @@ from speculative import Round
 from tokenizer import Stream, Tokenizer
 
 SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
-PARTS = ["the", " The", "'s", "'LL", " ", "  ", "\n", "\r\n", "\t", "1", "2024", "3.5", "½", "٣", "!"]
-PARTS += ["...", "e\u0301", "é", "你好", "🙂", "👩‍👩‍👧", "\u00a0", "\u2028", "\x04", "\x1c", "\x85", "<|im_end|>"]
+PARTS = [
+    "the",
+    " The",
+    "'s",
+    "'LL",
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "1",
+    "2024",
+    "3.5",
+    "½",
+    "٣",
+    "!",
+]
+PARTS += [
+    "...",
+    "e\u0301",
+    "é",
+    "你好",
+    "🙂",
+    "👩‍👩‍👧",
+    "\u00a0",
+    "\u2028",
+    "\x04",
+    "\x1c",
+    "\x85",
+    "<|im_end|>",
+]
 
 
 def texts(count, seed=0):
@@ -53,10 +82,14 @@ def test_tokenizers_built_in_each_manner(tmp_path, manner):
     built = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=manner == "llama3"))
     pattern = SPLIT.replace("DIGITS", r"\p{N}" if manner == "qwen" else r"\p{N}{1,3}")
     bytes_only = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    built.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), bytes_only])
+    built.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(pattern), "isolated"), bytes_only]
+    )
     built.decoder = tokenizers.decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    built.train_from_iterator([corpus()], tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet))
+    built.train_from_iterator(
+        [corpus()], tokenizers.trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet)
+    )
     built.add_special_tokens(["<|begin|>", "<|im_end|>"])
     if manner == "qwen":
         built.normalizer = normalizers.NFC()
@@ -72,11 +105,16 @@ def test_smollm2s_tokenizer_and_template(smol):
     agree(smol)
     theirs = transformers.AutoTokenizer.from_pretrained(smol)
     messages = [{"role": "user", "content": " What is 12 + 3?\n"}]
-    assert Chat(smol).encode(Prompt(messages)) == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert (
+        Chat(smol).encode(Prompt(messages))
+        == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    )
 
 
 def test_our_own_bpe(tmp_path):
-    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer_json(corpus(), 700)), encoding="utf-8")
+    (tmp_path / "tokenizer.json").write_text(
+        json.dumps(tokenizer_json(corpus(), 700)), encoding="utf-8"
+    )
     agree(tmp_path)
     assert len(Tokenizer(tmp_path).encode(corpus())) < len(corpus().encode()) / 2
 
@@ -110,11 +148,17 @@ def test_templates_render_as_in_transformers(folder, where, thinking):
     edit_json(target / "tokenizer_config.json", bos_token="<|endoftext|>")
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " Hé! "}]
     theirs = transformers.AutoTokenizer.from_pretrained(target)
-    expected = theirs.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=thinking)
+    expected = theirs.apply_chat_template(
+        messages, add_generation_prompt=True, enable_thinking=thinking
+    )
     if where != "file":
         (target / "chat_template.jinja").unlink()
         source = TEMPLATE if where == "config" else [{"name": "default", "template": TEMPLATE}]
-        edit_json(target / "tokenizer_config.json", chat_template=source, bos_token={"content": "<|endoftext|>"})
+        edit_json(
+            target / "tokenizer_config.json",
+            chat_template=source,
+            bos_token={"content": "<|endoftext|>"},
+        )
     assert Chat(target, "Be brief.", thinking).encode(Prompt.of(" Hé! ")) == expected["input_ids"]
 
 
@@ -126,14 +170,19 @@ def test_a_special_token_in_a_prompt_stays_text_unless_raw():
     assert (raw[1], raw[-2]) == (502, 501) and chat.tokenizer.decode(raw) == text
 
 
-@pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__[1] }}", "{{ raise_exception('no') }}", "{% if %}"])
+@pytest.mark.parametrize(
+    "template", ["{{ messages.__class__.__mro__[1] }}", "{{ raise_exception('no') }}", "{% if %}"]
+)
 def test_a_template_that_fails_gives_one_line(folder, template):
     (folder / "target/chat_template.jinja").write_text(template, encoding="utf-8")
     with pytest.raises(UserError, match="chat template"):
         Chat(folder / "target").encode(Prompt.of("hello"))
 
 
-@pytest.mark.parametrize("change", [{"pre_tokenizer": {"type": "Metaspace"}}, {"normalizer": {"type": "NFKC"}}, {"model": 3}])
+@pytest.mark.parametrize(
+    "change",
+    [{"pre_tokenizer": {"type": "Metaspace"}}, {"normalizer": {"type": "NFKC"}}, {"model": 3}],
+)
 def test_other_tokenizers_are_refused(folder, change):
     edit_json(folder / "target/tokenizer.json", **change)
     with pytest.raises(UserError, match="not implemented|malformed"):

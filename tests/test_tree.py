@@ -95,7 +95,9 @@ def test_match_lengths_follow_their_definition():
         matches = lookup.match_lengths(buffer, length, keys)
         assert matches[0].tolist() == expected(text, len(text))
         token = rng.randrange(2)
-        grown = lookup.extend(matches, torch.tensor([token]), buffer.masked_fill(keys >= length, -1))
+        grown = lookup.extend(
+            matches, torch.tensor([token]), buffer.masked_fill(keys >= length, -1)
+        )
         assert grown[0].tolist() == expected([*text, token], len(text))
 
 

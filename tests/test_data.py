@@ -1,0 +1,116 @@
+"""The target's own data: written right, kept, and never used for anything else."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import CPU, REFERENCE, TINY, forward, greedy, json_lines, weights
+from safetensors.torch import save_file
+
+from chat import Chat, Prompt
+from checkpoint import load_target
+from data import prepare as preparing
+from data.batches import Batches
+from data.prepare import Source, prepare
+from runtime import World
+
+
+def source(prompts=None, folder=REFERENCE / "target", **chat):
+    return Source(load_target(folder, CPU), Chat(folder, **chat), prompts, 16, 64)
+
+
+def samples(source, count, folder="data"):
+    shards = prepare(source, Path(folder), (0, 3), 1e9, World(), samples=count)
+    return [sample for shard in shards for sample in shard.samples]
+
+
+@pytest.mark.parametrize("kind", ["self-written", "given", "base model"])
+def test_responses_and_features_are_the_targets_own(kind):
+    prompts = [Prompt.of("Tom has " + "many " * i + "apples.") for i in range(6)]
+    writer = source(prompts if kind == "given" else None, raw=kind == "base model")
+    found, asked = samples(writer, 6), []
+    for sample in found:
+        text = sample.tokens().tolist()
+        prompt, response = text[: sample.prompt_length], text[sample.prompt_length :]
+        asked.append(prompt)
+        assert 0 < len(response) <= 16 and response == greedy(writer.target, prompt, len(response))
+        expected = forward(writer.target, text[:-1], (0, 3))[1]
+        torch.testing.assert_close(
+            sample.features((0, 3))[:-1].float(), expected, atol=1e-3, rtol=1e-2
+        )
+    assert len(set(map(tuple, asked))) == 6
+    if kind == "given":  # the ids that sample.py makes
+        assert sorted(asked) == sorted(map(writer.chat.encode, prompts))
+    if kind == "self-written":
+        assert all(writer.chat.tokenizer.decode(p).endswith(writer.chat.frame()[1]) for p in asked)
+
+
+def test_an_interrupted_preparation_goes_on_where_it_stopped(monkeypatch):
+    whole = [sample.tokens().tolist() for sample in samples(source(), 9, "whole")]
+    monkeypatch.setattr(preparing, "CPU_BATCH", 3)
+    write, calls = preparing.write_rows, itertools.count(1)
+
+    def interrupted(*arguments):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return write(*arguments)
+
+    monkeypatch.setattr(preparing, "write_rows", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        samples(source(), 9)
+    assert [sample.tokens().tolist() for sample in samples(source(), 9)] == whole
+    assert next(calls) == 5  # two before, the one cut short, and one after
+
+
+def test_data_is_never_reused_for_another_target_template_or_prompts(folder):
+    target, keys = folder / "target", [source().key()]
+    assert source(folder=target).key() == keys[0]  # a copy is the same target
+    keys += [source([Prompt.of(text)]).key() for text in "ab"]
+    keys += [source(**chat).key() for chat in ({"system": "s"}, {"thinking": True}, {"raw": True})]
+    stored = weights(target)
+    stored["model.norm.weight"][0] += 1
+    save_file(stored, target / "model.safetensors")
+    keys.append(source(folder=target).key())
+    (target / "chat_template.jinja").write_text("{{ messages[0].content }}", encoding="utf-8")
+    keys.append(source(folder=target).key())
+    assert len(set(keys)) == len(keys)
+
+
+def test_either_drafter_reuses_the_data(cli, monkeypatch):
+    cli("train", *TINY, "--steps", 1)
+    monkeypatch.setattr(preparing, "write_rows", None)
+    assert "reusing 8 prepared" in cli("train", *TINY, "--steps", 1, "--drafter", "dflash").err
+
+
+def test_stored_features_train_like_those_computed_on_the_fly(cli):
+    losses = []
+    for name, gb in (("stored", 1), ("fly", 0)):
+        cli(
+            "train",
+            *TINY,
+            "--steps",
+            5,
+            "--out",
+            name,
+            "--data",
+            f"{name}-data",
+            "--feature-gb",
+            gb,
+        )
+        assert bool(list(Path(f"{name}-data").glob("*/*.layer*"))) == bool(gb)
+        log = json_lines(Path(name, "log.jsonl").read_text(encoding="utf-8"))
+        losses.append([line["loss"] for line in log if "loss" in line])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    cli("train", *TINY, "--steps", 1, "--data", "fly-data")  # now there is room, so they are added
+    assert list(Path("fly-data").glob("*/*.layer*"))
+
+
+def test_the_scored_tokens_stand_for_the_whole_vocabulary():
+    writer, vocabulary = source(), torch.arange(0, 40, 2)
+    batches = Batches(samples(writer, 4), writer.target, (0, 3), vocabulary, 2, 3, 0, [range(2)])
+    (batch,), (again,), (other,) = batches(0), batches(0), batches(2)
+    assert batch.log_counts.exp().sum() == pytest.approx(512) and len(batch.scored) < 512
+    assert torch.isin(vocabulary, batch.scored).all()
+    assert torch.isin(batch.tokens[0, : batch.lengths[0]], batch.scored).all()
+    assert all(map(torch.equal, batch, again)) and not batch.anchors.equal(other.anchors)

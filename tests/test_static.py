@@ -1,0 +1,150 @@
+"""What CUDA graphs need, checked without a GPU: one graph, fixed shapes, no reads on the way."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import (
+    CPU,
+    TINY,
+    greedy,
+    official_keys,
+    stack,
+    tiny_drafter,
+    tiny_extras,
+    tiny_target,
+    tokens,
+    weights,
+)
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import compiled
+import gpu_check
+import packing
+from compiled import compiled_decoder
+from data.batches import Batch
+from model import StackConfig
+from optimizer import make_optimizer
+from runtime import World
+from sampler import Sampler
+from speculative import Decoder, Proposer
+from train import DraftLoss, fit
+from tree import TreeProposer
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+
+
+def proposer(kind, target):
+    drafter = tiny_drafter(target, block=3)
+    if kind == "chain":
+        return Proposer(target, drafter)
+    return kind and TreeProposer(
+        target, drafter, tiny_extras(drafter) if kind == "ours" else None, 4
+    )
+
+
+@pytest.mark.parametrize(
+    "kind, sampler",
+    [
+        (None, Sampler()),
+        ("chain", Sampler(0.8, 5, 0.9)),
+        ("tree", Sampler()),
+        ("ours", Sampler(1.0, 0, 0.9)),
+    ],
+)
+def test_a_round_is_one_graph_for_all_rounds_and_prompts(kind, sampler, monkeypatch):
+    monkeypatch.setattr(compiled, "KEY_STEP", 16)
+    target, counter = tiny_target(layers=2), CompileCounterWithBackend("eager")
+    decoder = compiled_decoder(target, proposer(kind, target), sampler, 64, counter)
+    plain = Decoder(target, None, sampler)
+    for prompt in ([1, 2, 3], list(range(30)), [5]):
+        assert tokens(decoder, prompt, 34) == tokens(plain, prompt, 34)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.skipif(not packing.works(packing.Half), reason="this processor has no packed kernel")
+def test_packed_weights_compile(monkeypatch):
+    monkeypatch.setattr(packing, "SMALLEST", 0)
+    target = tiny_target(dtype=torch.bfloat16, layers=1).float()
+    expected = greedy(target, [1, 2], 8)
+    replace(CPU, compile=True).tune(target)
+    assert isinstance(target.lm_head, packing.Half)
+    assert tokens(compiled_decoder(target, None, Sampler(), 16, "aot_eager"), [1, 2], 8) == expected
+
+
+def test_attention_covers_the_text_and_not_the_cache(monkeypatch):
+    widths = []
+    monkeypatch.setattr(
+        torch, "compile", lambda step, **_: lambda keys: widths.append(len(keys)) or step(keys)
+    )
+    tokens(compiled_decoder(tiny_target(), None, Sampler(), 40960), [1, 2, 3], 4)
+    assert widths == [compiled.KEY_STEP] * 3
+
+
+def test_a_compiled_run_saves_the_official_keys(cli, monkeypatch):
+    compile_ = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **how: compile_(f, **how | {"backend": "eager"})
+    )
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    cli("train", *TINY, "--steps", 1, "--layers", 1, "--compile")
+    assert weights("out/dflare").keys() == official_keys(1, flare=True)
+
+
+class OnDevice(TorchDispatchMode):
+    """Meta tensors have no values, so any read fails. This also fails on a tensor left behind."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [
+            x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.dim()
+        ]
+        assert all(x.is_meta for x in tensors), operation
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("kind", ["chain", "tree", "ours"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_round_stays_on_its_device(kind, dtype):
+    target = tiny_target(dtype=dtype).to("meta")
+    decoder = Decoder(target, proposer(kind, target), Sampler(0.7, 5, 0.9))
+    with OnDevice():
+        keys = torch.arange(32, device="meta")
+        assert decoder.speculative_step(keys).shape == (5, decoder.size)
+        assert decoder.plain_step(keys)[0].is_meta
+
+
+def test_a_training_step_reads_from_its_device_once(monkeypatch):
+    target, reads = tiny_target(dtype=torch.float32).to("meta"), []
+    drafter = tiny_drafter(target)
+    loss = DraftLoss(target, drafter, tiny_extras(drafter)).requires_grad_()
+    shapes = [(2, 20), (2, 20, 2, 16), (2,), (2, 3), (9,), (9,)]
+    kinds = [torch.long, torch.bfloat16, torch.long, torch.long, torch.long, torch.float32]
+    batch = Batch(
+        *(torch.zeros(s, dtype=k, device="meta") for s, k in zip(shapes, kinds, strict=True))
+    )
+
+    class OneStep(list):
+        world, model, optimizer, step = World(), loss, make_optimizer(loss, 1e-3), 0
+
+        def record(self, loss, norm):
+            pass
+
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append(x.shape) or [1.0, 1.0])
+    with OnDevice():
+        fit(
+            OneStep([0.5]),
+            lambda step: [batch, batch._replace()],
+            replace(CPU, device=torch.device("meta")),
+        )
+    assert reads == [(2,)] and len(OneStep.optimizer.state) == len(list(loss.parameters()))
+
+
+def test_the_gpu_checks_cost_table():
+    cells = gpu_check.cost_table(CPU, StackConfig(**stack())).splitlines()[-1].strip("|").split("|")
+    plain, whole, ratio = map(float, cells[:3])
+    assert ratio == pytest.approx(whole / plain, rel=0.1)

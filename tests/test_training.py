@@ -1,0 +1,157 @@
+"""Faults that verification would hide: the text stays right, and only the speed falls."""
+
+import math
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CPU, forward, greedy, tiny_drafter, tiny_extras, tiny_target
+
+import scale
+from data.batches import Batch, draw_anchors
+from data.store import Sample
+from drafter import block_mask
+from extras import Extras
+from model import Mask
+from optimizer import make_optimizer, orthogonalise
+from runs import Budget, Run
+from runtime import World
+from speculative import Decoder, Proposer
+from train import DraftLoss, fit, schedule, slot_weights
+from tree import TreeProposer
+
+PROMPT = [3, 1, 4, 1, 2]
+
+
+def training_hidden(target, drafter, features, anchor_tokens, anchors):
+    anchors, S = torch.tensor([anchors]), len(features)
+    attend = scale.block_attention(drafter.config, anchors, S, features.dtype)
+    context = drafter.inject(features[None], torch.arange(S))
+    return drafter(target, torch.tensor([anchor_tokens]), anchors, context, attend)[0]
+
+
+def batch_of(target, text, anchors, length=None):
+    features = forward(target, text, (0, 1))[1]
+    lengths = torch.tensor([length or len(text)])
+    return Batch(torch.tensor([text]), features[None], lengths, torch.tensor([anchors]))
+
+
+@pytest.mark.parametrize("flare", [False, True])
+@pytest.mark.parametrize("kind", [Proposer, TreeProposer])
+def test_training_sees_what_decoding_sees(flare, kind):
+    class Spy(kind):
+        def fill_block(self, text, length, keys):
+            seen[int(length)] = super().fill_block(text, length, keys)
+            return seen[int(length)]
+
+    target, seen = tiny_target(4), {}
+    drafter, prompt = tiny_drafter(target, flare=flare), [3, 1, 0, 1, 2]
+    rounds = list(Decoder(target, Spy(target, drafter)).generate(prompt, 40))
+    assert any(r.drafted for r in rounds) and any(r.drafted < 3 for r in rounds[1:])
+    text = prompt + [t for r in rounds for t in r.tokens]
+    features = forward(target, text, (0, 1))[1]
+    hidden = training_hidden(target, drafter, features, [text[a] for a in seen], list(seen))
+    torch.testing.assert_close(hidden, torch.stack(list(seen.values())))
+
+
+@pytest.mark.parametrize("flare", [False, True])
+def test_a_block_sees_neither_the_future_nor_other_blocks(flare):
+    target = tiny_target()
+    drafter, features = tiny_drafter(target, flare=flare), torch.randn(12, 2, 16).double()
+    before = training_hidden(target, drafter, features, [1, 2, 3], [2, 6, 7])[1]
+    features[6:] = torch.randn(6, 2, 16)
+    torch.testing.assert_close(
+        training_hidden(target, drafter, features, [9, 2, 8], [5, 6, 11])[1], before
+    )
+    features[5] += 1
+    assert not training_hidden(target, drafter, features, [1, 2, 3], [2, 6, 7])[1].allclose(before)
+
+
+@pytest.mark.parametrize("flare, muon", [(False, False), (True, True)])
+def test_an_overfitted_sequence_is_accepted_in_whole_blocks(flare, muon):
+    target = tiny_target(dtype=torch.float32)
+    drafter, text = tiny_drafter(target, flare=flare), PROMPT + greedy(target, PROMPT, 13)
+    loss = DraftLoss(target, drafter.requires_grad_(), Extras(drafter.config))
+    batch = batch_of(target, text, list(range(5, 17)))
+    run = Run(
+        Path("run"), loss, make_optimizer(loss, 2e-2, muon), Budget(120, math.inf, 0, 0), World()
+    )
+    fit(run, lambda step: [batch], CPU)
+    rounds = list(Decoder(target, Proposer(target, drafter)).generate(PROMPT, 13))
+    assert [len(r.tokens) for r in rounds] == [1, 4, 4, 4]
+
+
+def test_the_loss_is_equation_4_on_the_response_alone():
+    target = tiny_target()
+    drafter, text = tiny_drafter(target, block=8, flare=False), list(range(1, 21))
+    batch = batch_of(target, text, [5, 12, 15], length=16)
+    total, weight = DraftLoss(target, drafter, Extras(drafter.config))(batch, torch.tensor(0.3))
+    hidden = training_hidden(target, drafter, batch.features[0], [6, 13], [5, 12])
+    logp = target.lm_head(hidden).log_softmax(-1)
+    slots = [(i, a, k) for i, a in enumerate([5, 12]) for k in range(1, 8) if a + k < 16]
+    assert weight == pytest.approx(sum(math.exp(-(k - 1) / 4) for _, _, k in slots))
+    assert total == pytest.approx(
+        sum(-math.exp(-(k - 1) / 4) * logp[i, k - 1, text[a + k]] for i, a, k in slots)
+    )
+
+
+def test_gamma_and_the_schedule():
+    def gamma(block, flare, progress):
+        return -1 / math.log(slot_weights(block, flare, torch.tensor(progress))[1])
+
+    assert [gamma(block, False, 0.9) for block in (16, 10, 8)] == pytest.approx([7, 5, 4])
+    assert [gamma(16, True, p) for p in (0.0, 0.5, 1.0)] == pytest.approx([4.48, 7, 9.52], 1e-4)
+    assert [schedule(p) for p in (0.02, 0.04, 0.52, 1)] == pytest.approx([0.5, 1, 0.5, 0])
+
+
+def test_fusion_starts_as_in_dflare():
+    drafter = tiny_drafter(tiny_target())
+    assert drafter.layer_fusion_weights.tolist() == [[2, 0], [0, 2]]
+
+
+@pytest.mark.parametrize("response", [1, 2, 3, 30])
+def test_anchors_lie_in_the_response_and_short_ones_give_a_finite_loss(response):
+    target, text = tiny_target(), list(range(40))[: 2 + response]
+    anchors = draw_anchors(Sample(Path(), 0, len(text), 2), 8, random.Random(0))
+    real = [a for a in anchors if a < len(text) - 1]
+    assert min(anchors) >= 2 and len(set(real)) == len(real) == min(8, response - 1)
+    drafter = tiny_drafter(target)
+    total, weight = DraftLoss(target, drafter, tiny_extras(drafter))(
+        batch_of(target, text, anchors), torch.tensor(0.0)
+    )
+    assert total.isfinite() and (weight > 0) == (total > 0) == (response > 1)
+
+
+def test_the_chunked_loss_and_its_gradient_equal_the_dense_ones(monkeypatch):
+    monkeypatch.setattr(scale, "CHUNK_LOGITS", 4 * 50)
+    hidden, head, bias = (
+        torch.randn(2, 7, 8, requires_grad=True),
+        torch.randn(50, 8),
+        torch.randn(50),
+    )
+    labels, weights, kept = torch.randint(50, (2, 7)), torch.rand(2, 7), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+        chunked = scale.cross_entropy(hidden, head, bias, labels)
+    dense = F.cross_entropy((hidden @ head.T + bias).mT, labels, reduction="none")
+    torch.testing.assert_close(chunked, dense)
+    torch.testing.assert_close(*(torch.autograd.grad(x, hidden, weights) for x in (chunked, dense)))
+    assert not any(shape[-1:] == (50,) for shape in kept)  # no logits wait for the backward pass
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_sparse_attention_equals_the_dense_mask():
+    config, S, A = tiny_drafter(tiny_target(), block=6).config, 150, 90
+    anchors = torch.randint(1, S, (2, A)).sort().values
+    q, k, v = torch.randn(2, 4, A * 6, 16), *torch.randn(2, 2, 2, S + A * 6, 16)
+    dense = Mask(config, block_mask(anchors, S, 6), q.dtype)(q, k, v)
+    torch.testing.assert_close(scale.sparse_attention(anchors, S, 6, q.dtype)(q, k, v), dense)
+
+
+@pytest.mark.parametrize("shape", [(24, 80), (80, 24), (64, 200)])
+def test_muon_keeps_directions_and_evens_out_their_sizes(shape):
+    u, _, vt = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    sizes = u.T @ orthogonalise(u * torch.logspace(0, -1.5, min(shape)) @ vt) @ vt.T
+    torch.testing.assert_close(sizes, sizes.diag().diag(), atol=1e-4, rtol=0)
+    assert sizes.diag().min() > 0.6 and sizes.diag().max() < 1.25
