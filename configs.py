@@ -96,18 +96,19 @@ class Config:
 
 def read_stack(config: Config, default_head_dim: int | None) -> dict[str, Any]:
     """The fields of a StackConfig. RoPE comes in transformers 4's form or in 5's."""
-    nested = config.section("rope_parameters") | config.section("rope_scaling")
+    nested = config.section("rope_parameters") | (old := config.section("rope_scaling"))
     rope = Config(config.path, config.values | nested)
     rope.refuse_any(NOT_IMPLEMENTED)
     layer_types = config.get("layer_types", [])
     if not isinstance(layer_types, list) or any(t != "full_attention" for t in layer_types):
         config.refuse("sliding-window or other partial attention (layer_types)")
     scaling = None
-    if (kind := rope.get("rope_type", nested.get("type", "default"))) == "llama3":
+    named = (form.get(key) for form in (old, nested) for key in ("rope_type", "type"))
+    if (kind := next((name for name in named if name not in (None, "default")), None)) == "llama3":
         scaling = Llama3Scaling(*(rope.number(field.name) for field in fields(Llama3Scaling)))
         if scaling.high_freq_factor <= scaling.low_freq_factor:
             rope.wrong("high_freq_factor", "above low_freq_factor")
-    elif kind != "default":
+    elif kind is not None:
         config.refuse(f"{kind} RoPE scaling")
     width, heads = config.integer("hidden_size"), config.integer("num_attention_heads", high=1024)
     kv_heads = config.integer("num_key_value_heads", heads)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 LONGEST = 12  # a longer match counts as this long
 VOTE = 3.0  # a match one token longer has this many times the vote
-TRUST = (0.1, 0.35, 0.5)
 
 
 def match_lengths(text: Tensor, length: Tensor, keys: Tensor) -> Tensor:

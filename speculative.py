@@ -162,7 +162,7 @@ class Decoder:
 
     def speculative_step(self, keys: Tensor) -> Tensor:
         """One round. Returns all that the host needs in one tensor, so that it waits only once."""
-        assert self.proposer
+        assert self.proposer is not None
         # 1. Draft.
         draft = self.proposer.propose(self.text, self.length, keys)
         N = len(draft.tokens)

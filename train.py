@@ -24,7 +24,6 @@ from runtime import Runtime
 from scale import block_attention, cross_entropy
 
 WARM_UP, CLIP = 0.04, 1.0  # DFlash A.1
-BACKBONE_SHARE = 0.5  # the weight of the uncorrected loss, beside the previous-token head's
 
 
 def slot_weights(block: int, flare: bool, progress: Tensor) -> Tensor:
@@ -66,9 +65,7 @@ class DraftLoss(nn.Module):
         losses = cross_entropy(hidden, head, batch.log_counts, labels)
         if self.extras.head:  # beyond the papers: the same again, knowing the previous token
             corrected = self.extras.head(hidden, target.embed_tokens(blocks[..., :-1]))
-            losses = BACKBONE_SHARE * losses + cross_entropy(
-                corrected, head, batch.log_counts, labels
-            )
+            losses = losses + cross_entropy(corrected, head, batch.log_counts, labels)
         return (weights * losses).sum(), weights.sum()
 
 

@@ -23,6 +23,7 @@ from model import Target
 from runtime import World
 from weights import read_index
 
+BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 FIRST_BATCH = 8  # under a time limit, a small batch goes first, to learn the speed
 CPU_BATCH, GPU_BATCH = 128, 1024
 CPU_BATCH_BYTES = 3 * 2**30  # for a batch's cache and features; a GPU gives half its free memory
@@ -80,6 +81,28 @@ class Source:
             if size and (size + 1) * longest * token_bytes > room:
                 return size
         return most
+
+
+def that_fit(prompts: list[Prompt], chat: Chat, length: int, context: int) -> list[Prompt]:
+    """The prompts that leave room for a response. Only those that might not are tokenized."""
+    kept, template = [], len(chat.encode(Prompt.of("x")))
+    for prompt in prompts:
+        first, *others = prompt.messages
+        size = template + 2 * len(first["content"].encode())  # an upper bound
+        if size >= length - 2 or others or first["role"] != "user":
+            size = len(chat.encode(prompt))
+        if size >= context:
+            raise UserError(
+                f"{prompt.source} has {size} tokens, and the target's context holds {context}, "
+                "the response included. Shorten it."
+            )
+        if size <= length - 2:
+            kept.append(prompt)
+    if len(kept) < 2:
+        raise UserError(f"--length {length} leaves no room for responses. Raise it.")
+    if len(kept) < len(prompts):
+        note(f"skipping {len(prompts) - len(kept)} prompts that fill --length {length}")
+    return kept
 
 
 def prepare(
@@ -144,9 +167,6 @@ def prepare(
             bar.set_postfix_str(f"{count} samples")
             world.barrier()
     return shards
-
-
-BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
 def count_samples(shards: list[Shard]) -> int:

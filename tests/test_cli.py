@@ -34,6 +34,7 @@ def python(script, *arguments, **environment):
     environment = os.environ | {"PYTHONPATH": "poison"} | environment
     done = subprocess.run(command, capture_output=True, encoding="utf-8", env=environment)
     assert not re.search(rf"{re.escape(str(ROOT))}.\w+\.py.*EncodingWarning", done.stderr)
+    done.stderr = re.sub(r".*EncodingWarning.*\n(  .*\n)?", "", done.stderr)  # other packages'
     return done
 
 
@@ -113,7 +114,7 @@ def test_stdin_and_trace(cli, monkeypatch):
 
 
 def test_an_answer_ends_with_the_context(cli):
-    done = cli("sample", *BOTH, "--raw", "--prompt", "1 " * 510, "--json", "--tree-size", 8)
+    done = cli("sample", *BOTH, "--raw", "--prompt", "~" * 1020, "--json", "--tree-size", 8)
     found = json.loads(done.out)
     assert len(found["prompt_ids"] + found["token_ids"]) == 1024 and "context is full" in done.err
 
@@ -161,7 +162,7 @@ def test_the_benchmark_shows_where_an_answer_parts(cli, monkeypatch):
             ("sample", "--prompt", "a", "--drafter", "none", "--target", "scratch"),
             "no scratch target",
         ),
-        (("sample", *BOTH, "--prompt", "1 " * 600), "holds 1024"),
+        (("sample", *BOTH, "--prompt", "~" * 1100), "holds 1024"),
         (("sample", *BOTH, "--prompt", ""), "empty"),
         (("sample", *BOTH, "--prompt", "\udcff"), "Unicode"),
         (("sample", *BOTH, "--prompt", "a", "--raw", "--system", "s"), "--system"),
@@ -187,10 +188,11 @@ def test_bad_input_gets_one_line(cli, arguments, named):
 
 
 def test_a_prompt_too_long_to_train_on_is_named_before_any_work(cli):
-    Path("p.txt").write_text("Hi\nHo\n" + "1 " * 600, encoding="utf-8")
-    assert "p.txt, line 3 has" in cli("train", *TINY, "--prompts", "p.txt", ok=False).err
-    Path("p.txt").write_text("Hi\nHo\n" + "1 " * 60, encoding="utf-8")
-    assert "skipping 1 prompts" in cli("train", *TINY, "--prompts", "p.txt", "--steps", 1).err
+    Path("p.txt").write_text("Hi\nHo\n" + "~" * 1100, encoding="utf-8")
+    command = ("train", *TINY, "--prompts", "p.txt", "--steps", 1)
+    assert "p.txt, line 3 has" in cli(*command, ok=False).err
+    Path("p.txt").write_text("Hi\nHo\n" + "~" * 100, encoding="utf-8")
+    assert "skipping 1 prompts" in cli(*command).err
 
 
 def test_an_unreachable_hub_gets_one_line():

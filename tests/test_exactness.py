@@ -131,9 +131,8 @@ class Forked(Scripted):
 
 @pytest.mark.parametrize("script", [lambda text: Scripted(text, 4), lambda text: Forked(text, 5)])
 def test_a_stop_token_at_each_slot_with_each_cap(script):
-    target = tiny_target(512)
-    answer = greedy(target, PROMPT, 10)
-    assert len(set(answer)) == 10
+    while len(set(answer := greedy(target := tiny_target(512), PROMPT, 10))) < 10:
+        pass  # until each token can be the first stop
     decoder = Decoder(target, script(PROMPT + answer))
     for stop, cap in itertools.product(range(10), range(10)):
         target.config = replace(target.config, stop_ids=(answer[stop],))

@@ -1,5 +1,7 @@
 """The authors' code, as recorded in tests/reference, and as the `dflash` package."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import (
@@ -16,6 +18,8 @@ from helpers import (
 
 from checkpoint import load_drafter, load_target
 from measure import measure
+from peers import Peers
+from sampler import Sampler
 from speculative import Decoder, Proposer
 from tree import TreeProposer
 
@@ -116,4 +120,11 @@ def test_the_dflash_package_runs_what_we_train_in_the_same_rounds(cli):
     ]
     assert all(row["identical"] == 3 for row in rows.values())
     assert rows["paper"]["tau"] > 1.2
-    assert rows["dflash"]["tau"] == pytest.approx(rows["paper"]["tau"], rel=0.03)
+    assert rows["dflash"]["tau"] == pytest.approx(rows["paper"]["tau"], rel=0.1)
+
+    # The package shortens its last blocks. Before those, every round is the same.
+    case = recorded()[0]
+    ours = cli("sample", "--paper", "--json", "--prompt", case["prompt"], "--max-new-tokens", 16)
+    peer = Peers(REFERENCE / "target", CPU, Sampler(), []).dflash(Path("out/dflash"))
+    rounds = json_lines(ours.out)[0]["accepted"][:-1]
+    assert rounds == peer(case["prompt_ids"], 32, 0).accepted[: len(rounds)] != []

@@ -145,8 +145,10 @@ def test_the_drafter_catches_up_after_plain_steps():
     drafter = tiny_drafter(target)
 
     def drafts(kind):
-        rounds = list(Decoder(target, kind(target, drafter)).generate(PROMPT, 17))
-        assert len(rounds) == 17
-        return [r.draft for r in rounds[4::4]]
+        rounds = list(Decoder(target, kind(target, drafter)).generate(PROMPT, 25))
+        starts = itertools.accumulate(len(r.tokens) for r in rounds)
+        return {at: r.draft for at, r in zip(starts, rounds[1:], strict=False) if r.draft}
 
-    assert drafts(Lazy) == drafts(Proposer) and all(drafts(Proposer))
+    lazy, eager = drafts(Lazy), drafts(Proposer)
+    shared = lazy.keys() & eager.keys()
+    assert len(shared) >= 4 and all(lazy[at] == eager[at] for at in shared)

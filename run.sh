@@ -1,0 +1,55 @@
+#!/bin/sh
+# Sets up .venv beside this file, if need be, and then:
+#
+#   ./run.sh demo [train.py's flags]   trains a DFlare drafter, and samples with it
+#   ./run.sh test [pytest's flags]     runs the tests
+#   ./run.sh tools                     only installs the test, lint and build tools
+#
+# PYTHON names the interpreter (3.11 or later). TORCH names the torch to install, by default the
+# one that the figures in docs/ were measured with.
+set -eu
+cd "$(dirname "$0")"
+
+install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"; }
+
+set_up() {  # $1 is "run" or "dev"
+    cmp -s pyproject.toml ".venv/installed-$1" && return
+    if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "error: this needs Python 3.11 or later. Name one in PYTHON." >&2
+        exit 1
+    fi
+    echo "installing packages into .venv" >&2
+    [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+    install "${TORCH:-torch==2.13.0}"
+    .venv/bin/python - "$1" > .venv/requirements.txt <<'END'
+import sys, tomllib
+project = tomllib.load(open("pyproject.toml", "rb"))["project"]
+print(*project["dependencies"], *project["optional-dependencies"].get(sys.argv[1], []), sep="\n")
+END
+    install -r .venv/requirements.txt
+    # The authors' package, as a test oracle. The tests need none of its other requirements.
+    [ "$1" = run ] || install --no-deps dflash==0.1.0
+    cp pyproject.toml ".venv/installed-$1"
+}
+
+what=${1:-}
+[ $# -eq 0 ] || shift
+case $what in
+demo)
+    set_up run
+    [ ! -d out/dflare ] || set -- --resume "$@"
+    .venv/bin/python train.py --drafter dflare "$@"
+    .venv/bin/python sample.py --prompt "Write a Python function that checks whether a number is prime."
+    ;;
+test)
+    set_up dev
+    .venv/bin/python -m pytest "$@"
+    ;;
+tools)
+    set_up dev
+    ;;
+*)
+    echo "error: say what to run: ./run.sh demo, or ./run.sh test" >&2
+    exit 2
+    ;;
+esac

@@ -1,0 +1,54 @@
+"""The manual's commands parse, and the names and links in it exist."""
+
+import pkgutil
+import re
+import shlex
+
+import pytest
+from helpers import ROOT
+
+from bench import BenchFlags
+from flags import parse
+from gpu_check import CheckFlags
+from recipe import TrainFlags
+from sample import SampleFlags
+
+PAGES = {
+    path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+}
+TEXT = "\n".join(PAGES.values()).replace("\\\n", " ")
+FLAGS = {"train": TrainFlags, "sample": SampleFlags, "bench": BenchFlags, "gpu_check": CheckFlags}
+
+
+def test_every_command_parses():
+    commands = re.findall(
+        rf"(?:python |nanodflash |node \d+ )({'|'.join(FLAGS)})(?:\.py)?\b([^`\n]*)", TEXT
+    )
+    assert {name for name, _ in commands} == FLAGS.keys()
+    for name, arguments in commands:
+        parse(FLAGS[name], None, shlex.split(arguments, comments=True))
+
+
+def test_every_flag_in_the_text_exists():
+    known = {
+        name.replace("_", "-") for kind in FLAGS.values() for name in kind.__dataclass_fields__
+    }
+    assert set(re.findall(r"`--([\w-]+)", TEXT)) - known <= {"help"}
+
+
+def test_every_name_exists():
+    names = re.findall(r"`(\w+(?:\.\w+)+)`", PAGES[ROOT / "docs/papers.md"])
+    assert len(names) > 20
+    for name in names:
+        assert (ROOT / name).exists() if name.endswith(".py") else pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    assert "@@" not in PAGES[page]
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = (page.parent / file).resolve() if file else page
+        assert path.exists(), file
+        if heading:
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
+            assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
