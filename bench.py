@@ -66,9 +66,7 @@ class Runner:
 
     generate: Method
     results: list[Result] = field(default_factory=list)
-    drafts: list[int] = field(
-        default_factory=list
-    )  # for each round that drafted, how many were kept
+    drafts: list[int] = field(default_factory=list)  # how many were kept, where a round drafted
     draft_seconds: float | None = None
 
     @staticmethod

@@ -18,7 +18,7 @@ from pace import Costs
 from runtime import Runtime
 from sampler import Sampler
 from speculative import Decoder, Draft, Proposer
-from tree import TreeProposer
+from trees import TreeProposer
 
 VERSION = 1
 CPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)  # kernels take rows a few at a time, so costs jump

@@ -7,13 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model import Target
+from model import Cache, Target
 from sampler import Sampler
 from speculative import Decoder, Proposer
 
 # Attention covers the text rounded up to this many keys, not the whole cache. The count is the
 # graph's one symbolic size: nothing recompiles, and a CUDA graph is recorded for each count met.
 KEY_STEP = 256
+
+
+class SplitCache(Cache):
+    """Each layer in its own tensors: a graph that writes to views of one may copy all of it."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.layers = [(torch.zeros_like(k), torch.zeros_like(v)) for k, v in cache.layers]
+
+    def move(self, source: Tensor, rows: Tensor) -> None:
+        for layer, (keys, values) in enumerate(self.layers):
+            self.write(layer, rows, keys.index_select(2, source), values.index_select(2, source))
 
 
 def compiled_decoder(
@@ -25,9 +36,11 @@ def compiled_decoder(
 ) -> Decoder:
     """The proposer must not read from the device: no pacer, or one with a single size."""
     decoder = Decoder(target, proposer, sampler, capacity + 2 * KEY_STEP)
-    caches = [decoder.cache, getattr(proposer, "cache", None)]
     state = [decoder.text, decoder.length, decoder.sampler.noise]
-    state += [tensor for cache in caches if cache for layer in cache.layers for tensor in layer]
+    for owner in (decoder, proposer):
+        if owner and hasattr(owner, "cache"):
+            owner.cache = SplitCache(owner.cache)
+            state += [tensor for layer in owner.cache.layers for tensor in layer]
     for tensor in state:  # a CUDA graph may only write to tensors that stay where they are
         torch._dynamo.mark_static_address(tensor)
     mode = "reduce-overhead" if decoder.device.type == "cuda" else None

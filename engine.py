@@ -14,7 +14,7 @@ from pace import Pacer
 from runtime import Runtime
 from sampler import Sampler
 from speculative import Decoder, Proposer
-from tree import TreeProposer
+from trees import TreeProposer
 
 
 @dataclass

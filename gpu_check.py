@@ -79,7 +79,7 @@ def scratch_table(device: str, minutes: float, modes: Sequence[str] = ("eager", 
 
 
 def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B) -> str:
-    """The published DFlash's shape, with random weights: what a round costs, never what it gains."""
+    """The published DFlash's shape, with random weights: a round's cost, never its gain."""
     draft_shape = asdict(shape) | {"layers": 5, "taps": spread_taps(shape.layers, 5)}
     config = DrafterConfig(
         **draft_shape, flare=False, block=16, mask_id=0, target_layers=shape.layers
@@ -95,10 +95,14 @@ def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B) -> str:
     source = torch.empty(min(streamed, 2**30), dtype=torch.uint8, device=runtime.device)
     jobs = [step_job(decoder, False), step_job(decoder, True), source.clone]
     plain, whole, copy = time_jobs(jobs, runtime)
-    return markdown([
-        ["plain step, ms", "block-16 round, ms", "in plain steps", "plain GB/s", "copy GB/s"],
-        [f"{x:.2f}" for x in (1e3 * plain, 1e3 * whole, whole / plain, streamed / plain / 1e9, 2 * source.nbytes / copy / 1e9)],
-    ])  # fmt: skip
+    figures = {
+        "plain step, ms": 1e3 * plain,
+        "block-16 round, ms": 1e3 * whole,
+        "in plain steps": whole / plain,
+        "plain GB/s": streamed / plain / 1e9,
+        "copy GB/s": 2 * source.nbytes / copy / 1e9,
+    }
+    return markdown([list(figures), [f"{x:.2f}" for x in figures.values()]])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

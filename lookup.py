@@ -36,7 +36,12 @@ def mix(q: Tensor, matches: Tensor, columns: Tensor, weights: Tensor) -> Tensor:
     return (q * (1 - trust)).index_add(1, columns, share)
 
 
-def vote_weights(like: Tensor) -> Tensor:
-    """For each match length: its vote, and the share that lookup gets if it is the longest."""
+def vote_weights(like: Tensor, alone: bool) -> Tensor:
+    """For each match length: its vote, and the share that lookup gets if it is the longest.
+
+    The shares follow a maximum-likelihood fit on held-out text: beside a drafter, 13% for a match
+    of one token and 67% for four. Alone, a short match is worth more.
+    """
     m = torch.arange(LONGEST + 1.0)
-    return (torch.stack([VOTE**m, m / (m + 4)]) * (m > 0)).to(like.device)
+    trust = 0.92 * m**2 / (m**2 + (2 if alone else 6))
+    return torch.stack([VOTE**m * (m > 0), trust]).to(like.device)

@@ -93,8 +93,9 @@ class Cache:
     """
 
     def __init__(self, config: StackConfig, capacity: int, like: Tensor, batch: int = 1) -> None:
-        shape = (batch, config.kv_heads, capacity, config.head_dim)
-        self.layers = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in range(config.layers)]
+        L, g, d = config.layers, config.kv_heads, config.head_dim
+        self.store = like.new_zeros(L, 2, batch, g, capacity, d)
+        self.layers = [(self.store[i, 0], self.store[i, 1]) for i in range(L)]  # keys, values
 
     def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
         keys, values = self.layers[layer]
@@ -106,8 +107,7 @@ class Cache:
         return keys.narrow(2, 0, length), values.narrow(2, 0, length)  # (b, g, S, d)
 
     def move(self, source: Tensor, rows: Tensor) -> None:
-        for layer, (keys, values) in enumerate(self.layers):
-            self.write(layer, rows, keys.index_select(2, source), values.index_select(2, source))
+        self.store.index_copy_(-2, rows, self.store.index_select(-2, source))
 
 
 @dataclass

@@ -16,6 +16,7 @@ from speculative import Round
 # balance, the allowance and one round more than plain decoding, whatever the drafter does.
 OPENING_BALANCE, MOST_SAVED, ALLOWANCE = 1.5, 6.0, 0.02
 MEMORY = 0.9  # how much of the running sums one round leaves
+CHILD = 0.6  # the share of a node's score that its best child typically has
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,9 @@ class Pacer:
         return min(1.2, self.kept / self.expected) * min(1.0, self.spent / self.gained)
 
     def too_unlikely(self, scores: Tensor) -> bool:
-        """Whether even the best node of a level is not worth its row, so the search can stop."""
+        """Whether even the best node's child would not pay for one more level and its own row."""
         self.levels += 1
-        return not scores[0].item() * self.worth() > self.row_cost
+        return not CHILD * scores[0].item() * self.worth() > self.costs.level + self.row_cost
 
     def choose_size(self, scores: Tensor) -> int:
         """The size that saves the most time, given the nodes' scores, best first."""

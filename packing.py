@@ -37,9 +37,7 @@ class Half(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return torch.ops.nanodflash.half_linear(x, self.handle, self.outputs)
-        with (
-            torch._C.DisableTorchFunction()
-        ):  # the search for overrides costs more than a small product
+        with torch._C.DisableTorchFunction():  # looking for overrides outlasts a small product
             return self.kernel(x, self.packed)
 
     @staticmethod

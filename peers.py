@@ -42,12 +42,8 @@ class Peers:
     def __init__(
         self, folder: Path, runtime: Runtime, sampler: Sampler, stop_ids: Sequence[int]
     ) -> None:
-        self.folder, self.runtime, self.sampler, self.stop_ids = (
-            folder,
-            runtime,
-            sampler,
-            list(stop_ids),
-        )
+        self.folder, self.runtime, self.sampler = folder, runtime, sampler
+        self.stop_ids = list(stop_ids)
 
     def load(self, kind: Any, folder: Path) -> Any:
         model = kind.from_pretrained(folder, dtype=self.runtime.dtype, use_safetensors=True)
@@ -91,11 +87,8 @@ class Peers:
     def dflash(self, folder: Path) -> Method:
         from dflash import model as package
 
-        target, drafter, sampler = (
-            self.target,
-            self.load(package.DFlashDraftModel, folder),
-            self.sampler,
-        )
+        target, sampler = self.target, self.sampler
+        drafter = self.load(package.DFlashDraftModel, folder)
 
         def clock() -> float:
             self.runtime.synchronize()

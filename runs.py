@@ -53,11 +53,8 @@ class Run:
         self.folder, self.model, self.optimizer, self.world = folder, model, optimizer, world
         self.budget, self.export, self.evaluate = budget, export, evaluate
         self.save_seconds, self.signal = save_seconds, 0
-        self.step, self.age, self.trained = (
-            0,
-            0.0,
-            0.0,
-        )  # the last two in seconds, before this start
+        self.step = 0
+        self.age = self.trained = 0.0  # seconds before this start: in all, and in the loop
         self.saved_step: int | None = None
         if (folder / STATE).exists():
             self.restore()

@@ -38,9 +38,8 @@ class Sampler:
             key = hashlib.sha256(f"{self.stream} {self.drawn}".encode()).digest()
             generator = torch.Generator(self.noise.device).manual_seed(int.from_bytes(key[:7]))
             uniform = self.noise[self.drawn % len(self.noise)].uniform_(generator=generator)
-            uniform.clamp_(
-                1e-30, 1 - torch.finfo(uniform.dtype).eps / 2
-            ).log_().neg_().log_().neg_()
+            uniform.clamp_(1e-30, 1 - torch.finfo(uniform.dtype).eps / 2)
+            uniform.log_().neg_().log_().neg_()  # Gumbel noise is -log(-log(uniform))
             self.drawn += 1
 
     def __call__(self, logits: Tensor, positions: Tensor) -> Tensor:

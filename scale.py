@@ -12,9 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from drafter import Attend, DrafterConfig, block_mask, sees
 from model import Mask
 
-DENSE_SLOTS = (
-    2048  # up to this many slots a sample, a dense mask wastes little, and needs no Triton
-)
+DENSE_SLOTS = 2048  # a sample; up to this, a dense mask wastes little, and needs no Triton
 CHUNK_LOGITS = 2**27  # held at a time: 512 MB in float32
 
 

@@ -36,15 +36,7 @@ def read_corpus(name: str | None) -> str:
     """A text file, or else the source of this Python's standard library."""
     if name is None:
         library = Path(sysconfig.get_path("stdlib"))
-        skipped = {
-            "site-packages",
-            "dist-packages",
-            "test",
-            "tests",
-            "idlelib",
-            "encodings",
-            "lib2to3",
-        }
+        skipped = {"test", "idlelib", "encodings", "lib2to3", "pydoc_data"}
         packages = (p.parent for p in library.glob("*/__init__.py") if p.parent.name not in skipped)
         paths = [
             path for folder in (library, *sorted(packages)) for path in sorted(folder.glob("*.py"))
@@ -134,20 +126,13 @@ class Pretraining:
         self.tokens = torch.cat(
             [torch.tensor(tokenizer.encode_plain(p), dtype=torch.int32) for p in pieces]
         )
-        self.size, self.window = (
-            max(world.size, 32 if gpu else 8),
-            min(512 if gpu else 256, len(self.tokens)),
-        )
+        self.size = max(world.size, 32 if gpu else 8)
+        self.window = min(512 if gpu else 256, len(self.tokens))
         torch.manual_seed(seed)
         self.target = initialise(Target(config)).to(runtime.device)
         model = NextTokenLoss(self.target)
-        self.run = Run(
-            folder,
-            model,
-            make_optimizer(model, 8e-3 if config.width < 256 else 3e-3),
-            budget,
-            world,
-        )
+        optimizer = make_optimizer(model, 3e-3 if config.width < 256 else 1e-3)
+        self.run = Run(folder, model, optimizer, budget, world)
         count = sum(parameter.numel() for parameter in model.parameters())
         note(f"pretraining a target of {count:,} parameters on {len(self.tokens):,} tokens")
 

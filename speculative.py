@@ -36,7 +36,7 @@ PREFILL_CHUNK = 512  # a long prompt is read in pieces, so that its mask stays s
 class Draft(NamedTuple):
     """N tokens to verify. The first is the anchor, and each other follows its parent.
 
-    The papers' draft is a chain, with parents 0, 0, 1, 2, …. Branches come free (tree.py).
+    The papers' draft is a chain, with parents 0, 0, 1, 2, …. Branches come free (trees.py).
     """
 
     tokens: Tensor  # (N,)

@@ -94,8 +94,7 @@ def write_rows(
         first = Cache(target.config, read, like)
         tokens = torch.tensor([rows[0].tokens[:read]], device=like.device)
         _, features[:, :read] = target(tokens, *causal(0, read, like.device), first, taps)
-        for (k, v), (keys, values) in zip(first.layers, cache.layers, strict=True):
-            keys[:, :, :read], values[:, :, :read] = k, v
+        cache.store[..., :read, :] = first.store
 
     live = list(range(len(rows)))  # which row stands in each place of the batch
     while live:

@@ -13,7 +13,7 @@ import speculative
 from pace import Costs, Pacer
 from sampler import Sampler
 from speculative import Decoder, Proposer
-from tree import TreeProposer
+from trees import TreeProposer
 
 PROMPT = [3, 1, 4, 1, 2]
 KINDS = ["chain", "tree", "tree with extras", "paced tree", "lookup"]

@@ -21,7 +21,7 @@ from measure import measure
 from peers import Peers
 from sampler import Sampler
 from speculative import Decoder, Proposer
-from tree import TreeProposer
+from trees import TreeProposer
 
 KINDS = ["dflash", "dflare"]
 
@@ -73,9 +73,8 @@ def test_a_tree_gains_on_a_published_drafter(kind):
 
 
 @pytest.mark.parametrize(
-    "rope",
-    [{"rope_theta": 50.0}, {"rope_theta": None, "rope_parameters": {"rope_theta": 50.0, "rope_type": "default"}}],
-)  # fmt: skip
+    "rope", [{"rope_theta": 50.0}, {"rope_theta": None, "rope_parameters": {"rope_theta": 50.0}}]
+)
 def test_a_drafter_has_its_own_rope(folder, rope):
     package = pytest.importorskip("dflash.model")
     edit_json(folder / "dflash/config.json", **rope)

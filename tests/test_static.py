@@ -31,7 +31,7 @@ from runtime import World
 from sampler import Sampler
 from speculative import Decoder, Proposer
 from train import DraftLoss, fit
-from tree import TreeProposer
+from trees import TreeProposer
 
 
 @pytest.fixture(autouse=True)

@@ -136,7 +136,8 @@ TEMPLATE = """{{ bos_token }}
   {% if m.role == 'tool' %}{% continue %}{% endif %}
 <|im_start|>{{ m.role }}: {{ m.content | trim }} {{ m.role | tojson }}<|im_end|>
 {% endfor %}
-{% if add_generation_prompt %}<|im_start|>{% if enable_thinking is false %}quickly{% endif %}{% endif %}
+{% if add_generation_prompt %}<|im_start|>
+{%- if enable_thinking is false %}quickly{% endif %}{% endif %}
 """
 
 

@@ -20,7 +20,7 @@ from runs import Budget, Run
 from runtime import World
 from speculative import Decoder, Proposer
 from train import DraftLoss, fit, schedule, slot_weights
-from tree import TreeProposer
+from trees import TreeProposer
 
 PROMPT = [3, 1, 4, 1, 2]
 

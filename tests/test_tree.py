@@ -11,7 +11,7 @@ from helpers import forward, tiny_drafter, tiny_extras, tiny_target
 import lookup
 from pace import ALLOWANCE, OPENING_BALANCE, Costs, Pacer
 from speculative import Decoder, Draft, Proposer, Round, accept, ancestry
-from tree import TreeProposer
+from trees import TreeProposer
 
 PROMPT = [3, 1, 4, 1, 2, 3, 1]
 

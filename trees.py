@@ -12,6 +12,8 @@ mixed with context lookup (lookup.py). The search is a beam of fixed shape, not 
 compiles (UBTree, arXiv 2609.39972, App. A).
 
 Shapes: W paths in the beam, C candidate tokens, S context positions.
+
+(The file is not called tree.py, because torch.compile refuses to trace any module of that name.)
 """
 
 import math
@@ -54,10 +56,10 @@ class TreeProposer(Proposer):
             self.slots = drafter.config.block - 1
         self.pacer, self.use_lookup = pacer, use_lookup
         self.gate: Pacer | None = None  # a pacer that only says when to draft, outside the step
-        self.width = width or min(size - 1, max(4, size // 3))
+        self.width = width or min(size - 1, max(3, size // 4))
         self.depth = min(size - 1, max(self.slots, LOOKUP_DEPTH * use_lookup))
         self.size = min(size, 1 + self.width * self.depth)
-        self.weights = lookup.vote_weights(target.norm.weight)
+        self.weights = lookup.vote_weights(target.norm.weight, alone=not drafter)
         self.vocabulary, self.head = (extras.vocabulary, extras.head) if extras else (None, None)
         self.frequent = nn.Sequential()  # the draft vocabulary's rows of the head, to be tuned
         if self.vocabulary is not None:
