@@ -14,6 +14,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -80,7 +81,10 @@ def scratch_table(device: str, minutes: float, modes: Sequence[str] = ("eager", 
 
 def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B) -> str:
     """The published DFlash's shape, with random weights: a round's cost, never its gain."""
-    draft_shape = asdict(shape) | {"layers": 5, "taps": spread_taps(shape.layers, 5)}
+    draft_shape: dict[str, Any] = asdict(shape) | {
+        "layers": 5,
+        "taps": spread_taps(shape.layers, 5),
+    }
     config = DrafterConfig(
         **draft_shape, flare=False, block=16, mask_id=0, target_layers=shape.layers
     )

@@ -17,7 +17,6 @@ Shapes: W paths in the beam, C candidate tokens, S context positions.
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -31,7 +30,6 @@ from pace import Pacer
 from speculative import Draft, Proposer, Round
 
 LOOKUP_DEPTH = 11  # lookup goes on past the end of a shorter block, to this depth
-Predict = Callable[[int, Tensor], Tensor]  # (slot from 0, previous tokens (W,)) to q (W or 1, C)
 
 
 class TreeProposer(Proposer):
@@ -79,41 +77,11 @@ class TreeProposer(Proposer):
         pacer = self.pacer or self.gate
         return pacer.worth_drafting(last) if pacer else True
 
-    def candidates(self, hidden: Tensor | None, context: Tensor) -> tuple[Tensor, Tensor, Predict]:
-        """The tokens (C,) that may be drafted, the context's last; the column in which each is
-        scored, which for a repeated token is its first; and the drafter's probabilities."""
-        target, dtype = self.target, self.target.norm.weight.dtype
-        if hidden is None:
-            likely = context[:0]
-        elif self.vocabulary is None:
-            full = target.lm_head(hidden.to(dtype)).float().softmax(-1)
-            likely = full.topk(min(self.width, full.shape[1])).indices.flatten()
-        else:
-            likely, rows = self.vocabulary, target.lm_head.weight[context]
-        ids = torch.cat([likely, context])
-        places = torch.arange(ids.shape[0], device=ids.device)
-        first = places.new_zeros(target.config.vocab_size)
-        columns = first.scatter_reduce_(0, ids, places, "amin", include_self=False)[ids]
-        repeated = columns != places
-
-        def predict(slot: int, previous: Tensor) -> Tensor:
-            if hidden is None or slot >= self.slots:
-                return torch.zeros_like(ids, dtype=torch.float32)[None]
-            if self.vocabulary is None:
-                return full[slot, ids].masked_fill(repeated, 0)[None]
-            h = hidden[slot : slot + 1]
-            if self.head:
-                h = self.head(h.expand(len(previous), -1), target.embed_tokens(previous))
-            logits = torch.cat([self.frequent(h.to(dtype)), F.linear(h.to(dtype), rows)], 1)
-            return logits.masked_fill(repeated, -math.inf).softmax(-1, torch.float32)
-
-        return ids, columns, predict
-
     def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
         S = keys.shape[0]
         hidden = self.fill_block(text, length, keys) if self.slots else None
-        ids, columns, predict = self.candidates(hidden, text[:S] * (keys <= length))
-        C, known = ids.shape[0], text[:S].masked_fill(keys >= length, -1)
+        candidates = Candidates(self, hidden, text[:S] * (keys <= length))
+        C, known = candidates.ids.shape[0], text[:S].masked_fill(keys >= length, -1)
         matches = lookup.match_lengths(text, length, keys)
 
         # Level by level, keep the W best extensions of the W best paths. Nodes are numbered in the
@@ -121,14 +89,14 @@ class TreeProposer(Proposer):
         tokens, scores, parents = [text[length]], [self.weights.new_ones(1)], [keys[:1]]
         level_start = 0
         for slot in range(self.depth):
-            q = predict(slot, tokens[-1])
+            q = candidates.predict(slot, tokens[-1])
             if self.use_lookup:
-                q = lookup.mix(q, matches, columns[C - S :], self.weights)
+                q = lookup.mix(q, matches, candidates.columns, self.weights)
             best, where = (scores[-1][:, None] * q.clamp(max=1)).flatten().topk(self.width)
             paths = where // C
             parents.append(level_start + paths)
             level_start += len(tokens[-1])
-            tokens.append(ids[where % C])
+            tokens.append(candidates.ids[where % C])
             scores.append(best)
             if self.pacer and self.pacer.too_unlikely(best):
                 break
@@ -143,3 +111,40 @@ class TreeProposer(Proposer):
         size = self.pacer.choose_size(found[: self.size]) if self.pacer else self.size
         renumbered, order = order.argsort(), order[:size]
         return Draft(torch.cat(tokens)[order], renumbered[torch.cat(parents)[order]], finite)
+
+
+class Candidates:
+    """The tokens that one round may draft, `ids` (C,): the likely ones, and then the context's.
+
+    A repeated token is scored in its first column only. `columns` (S,) gives that for the context.
+    """
+
+    def __init__(self, proposer: TreeProposer, hidden: Tensor | None, context: Tensor) -> None:
+        self.proposer, self.hidden, target = proposer, hidden, proposer.target
+        self.dtype = target.norm.weight.dtype
+        if hidden is None:  # lookup alone
+            likely = context[:0]
+        elif proposer.vocabulary is None:  # no extras: the full head, once for all slots
+            self.full = target.lm_head(hidden.to(self.dtype)).float().softmax(-1)
+            likely = self.full.topk(min(proposer.width, self.full.shape[1])).indices.flatten()
+        else:
+            likely, self.context_rows = proposer.vocabulary, target.lm_head.weight[context]
+        self.ids = ids = torch.cat([likely, context])
+        places = torch.arange(ids.shape[0], device=ids.device)
+        first = places.new_zeros(target.config.vocab_size)
+        columns = first.scatter_reduce_(0, ids, places, "amin", include_self=False)[ids]
+        self.repeated, self.columns = columns != places, columns[likely.shape[0] :]
+
+    def predict(self, slot: int, previous: Tensor) -> Tensor:
+        """The drafter's probabilities (W or 1, C) for a slot, after each of these tokens (W,)."""
+        proposer = self.proposer
+        if self.hidden is None or slot >= proposer.slots:
+            return torch.zeros_like(self.ids, dtype=torch.float32)[None]
+        if proposer.vocabulary is None:
+            return self.full[slot, self.ids].masked_fill(self.repeated, 0)[None]
+        h = self.hidden[slot : slot + 1]
+        if proposer.head:
+            h = proposer.head(h.expand(len(previous), -1), proposer.target.embed_tokens(previous))
+        h = h.to(self.dtype)
+        logits = torch.cat([proposer.frequent(h), F.linear(h, self.context_rows)], 1)
+        return logits.masked_fill(self.repeated, -math.inf).softmax(-1, torch.float32)
