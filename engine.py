@@ -1,12 +1,13 @@
 """Putting a decoder together: the models, tuned; a proposer; its pacer; compilation."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from calibrate import best_fixed_size, default_sizes, remembered, step_job, time_round, time_sizes
-from compiled import compiled_decoder
+from compiled import KEY_STEP, SplitCache, compiled_decoder
 from drafter import Drafter
 from extras import Extras
 from model import Target
@@ -81,11 +82,16 @@ class Engine:
         return self.decoder(self.tree(size)) if size else self.paced()
 
 
-def warm_up(decoder: Decoder) -> Decoder:
-    """First calls allocate, choose kernels and compile. That belongs in no timing."""
+def warm_up(decoder: Decoder, shortest: int = 1) -> Decoder:
+    """First calls allocate, choose kernels and compile. That belongs in no timing.
+
+    A CUDA graph is recorded on its second call, for each length from the `shortest` prompt's on.
+    """
+    graphs = isinstance(decoder.cache, SplitCache) and decoder.device.type == "cuda"
+    lengths = range(shortest, decoder.capacity - KEY_STEP, KEY_STEP) if graphs else [1]
     with torch.inference_mode():
-        for _ in range(3):  # a CUDA graph is recorded on the second call
-            step_job(decoder, False, 1)()
+        for length, _ in itertools.product(lengths, range(3)):
+            step_job(decoder, False, length)()
             if decoder.proposer:
-                step_job(decoder, True, 1)()
+                step_job(decoder, True, length)()
     return decoder

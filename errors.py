@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Callable
 
@@ -51,7 +52,7 @@ def run(main: Callable[[], None]) -> None:
     except (MemoryError, torch.OutOfMemoryError):
         message = f"out of memory. {less}"
     except RuntimeError as error:
-        if "can't allocate memory" not in str(error):  # torch's CPU allocator has no own class
+        if not re.search("can't allocate memory|out of memory", str(error)):  # on a CPU, on MPS
             raise
         message = f"out of memory. {less}"
     sys.exit("error: " + " ".join(message.splitlines()))

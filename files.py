@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -100,6 +101,20 @@ def write_files(folder: Path, writers: Mapping[str, Writer]) -> None:
         ) from None
     finally:
         shutil.rmtree(aside, ignore_errors=True)
+
+
+def lock(folder: Path) -> None:
+    """Keeps other runs out of a folder until this process ends. Windows gets no such guard."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform != "win32":
+        try:
+            os.lockf(os.open(folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666), os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            raise UserError(
+                f"another run is using {folder}, or it is read-only. Choose another --out."
+            ) from None
+        except OSError:  # a file system without locks
+            pass
 
 
 def remove_partial(folder: Path) -> None:

@@ -24,7 +24,6 @@ from engine import Engine, warm_up
 from errors import UserError, note, run
 from flags import POSITIVE, flag, parse
 from model import StackConfig, Target, TargetConfig
-from optimizer import initialise
 from peers import installed
 from runtime import Runtime
 from sampler import Sampler
@@ -88,9 +87,12 @@ def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B) -> str:
     config = DrafterConfig(
         **draft_shape, flare=False, block=16, mask_id=0, target_layers=shape.layers
     )
-    with runtime.device:
-        target = initialise(Target(TargetConfig(**asdict(shape), qk_norm=True))).to(runtime.like())
-        drafter = initialise(Drafter(config)).to(runtime.like(drafter=True))
+    with torch.device("meta"):  # so that no float32 copy is ever made
+        target, drafter = Target(TargetConfig(**asdict(shape), qk_norm=True)), Drafter(config)
+    for model, like in ((target, runtime.like()), (drafter, runtime.like(drafter=True))):
+        for parameter in model.to(like.dtype).to_empty(device=like.device).parameters():
+            torch.nn.init.normal_(parameter, mean=float(parameter.dim() == 1), std=0.02)
+    target.lm_head.weight = target.embed_tokens.weight
     streamed = sum(parameter.nbytes for parameter in target.parameters())
     engine = Engine(
         runtime, target.requires_grad_(False), drafter.requires_grad_(False), None, Sampler(), 512

@@ -29,6 +29,7 @@ from data.store import Sample, Shard, read_shard
 from drafter import Drafter, spread_taps
 from errors import UserError, command, note
 from extras import Extras
+from files import lock
 from held_out import HeldOut
 from measure import repetition, speed, tau
 from model import Target
@@ -58,9 +59,9 @@ class Job:
     def __init__(self, flags: TrainFlags) -> None:
         self.began, self.runtime = time.monotonic() - START_UP, flags.runtime()
         self.world = World.join(self.runtime.device)
-        self.init = find_folder(flags.init) if flags.init else None
-        if self.init:
-            kind = "dflare" if "layer_fusion_weights" in read_index(self.init) else "dflash"
+        if flags.init:
+            flare = "layer_fusion_weights" in read_index(find_folder(flags.init))
+            kind = "dflare" if flare else "dflash"
             if flags.drafter not in (None, kind):
                 raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
             flags = replace(flags, drafter=kind)
@@ -74,6 +75,9 @@ class Job:
         if not self.data and flags.resume and not flags.batch:  # nothing to resume after all
             check(flags)
         self.world.barrier()
+        # A resumed run takes its drafter's shape and vocabulary from what it saved.
+        start = flags.out if Path(flags.out, "config.json").exists() else flags.init
+        self.init = find_folder(start) if start else None
         self.flags = flags = replace(
             flags, drafter=flags.drafter or "dflare", target=flags.target or DEFAULT_TARGET
         )
@@ -105,13 +109,17 @@ class Job:
     def load_target(self) -> Target:
         folder, gpu = find_folder(self.name), self.runtime.device.type != "cpu"
         config = read_target_config(folder)
-        self.flags = flags = with_defaults(self.flags, config, gpu, self.world.size)
+        flags = with_defaults(self.flags, config, gpu, self.world.size)
+        self.flags = flags = replace(flags, samples=self.flags.samples) if self.data else flags
         self.chat = Chat(folder, flags.system, flags.thinking, flags.raw)
         if self.prompts:
             self.prompts = that_fit(self.prompts, self.chat, flags.length, config.context)
         master = replace(self.runtime, dtype=torch.float32)
         self.start = load_drafter(self.init, config, master) if self.init else None
         if self.world.rank == 0:
+            lock(Path(flags.out))
+            if not flags.resume:
+                claim_folder(flags)  # again: a download or pretraining may have taken long
             record_run(flags, self.data)
         note(f"training {flags.drafter} for {self.name}, on {self.runtime}")
         self.target = load_target(folder, self.runtime)

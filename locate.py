@@ -139,7 +139,7 @@ class Setup:
             else "none"
         )
         note(f"target {self.name}, drafter {kind}, on {runtime}")
-        capacity = min(capacity, self.context)
+        capacity = max(2, min(capacity, self.context))  # the warm-up decodes at position 1
         return Engine(
             runtime, target, drafter, extras, flags.sampler(), capacity, flags.recalibrate
         )

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from speculative import Round
 
-# Drafting is paid for out of an account of time saved. Plain steps pay in a little, so that the
-# drafter is tried again now and then. By the timings, a text therefore costs at most the opening
-# balance, the allowance and one round more than plain decoding, whatever the drafter does.
-OPENING_BALANCE, MOST_SAVED, ALLOWANCE = 1.5, 6.0, 0.02
+# Drafting is paid for out of an account of time saved. When that runs dry, drafting pauses, for
+# twice as many steps each time, until the account has been full again. So a drafter that only loses
+# costs the opening balance, and then one failed round a pause.
+OPENING_BALANCE, FULL = 1.5, 6.0
+FIRST_PAUSE, LONGEST_PAUSE = 2, 64
 MEMORY = 0.9  # how much of the running sums one round leaves
 CHILD = 0.6  # the share of a node's score that its best child typically has
 
@@ -39,19 +40,25 @@ class Pacer:
     def worth_drafting(self, last: Round | None) -> bool:
         if last is None:  # a new text
             self.balance, self.promised, self.levels = OPENING_BALANCE, 0.0, 0
+            self.waiting, self.pause = 0, FIRST_PAUSE
             self.kept = self.expected = 2.0  # drafts accepted, and as many as their scores foretold
             self.gained = self.spent = 4.0  # tokens, and their cost
         elif last.draft:
             drafting, self.levels = self.costs.draft + self.levels * self.costs.level, 0
             cost = drafting + self.costs.verify[len(last.draft)]
-            self.balance = min(self.balance + len(last.tokens) - cost, MOST_SAVED)
+            self.balance = min(self.balance + len(last.tokens) - cost, FULL)
+            if self.balance == FULL:
+                self.pause = FIRST_PAUSE
+            elif self.balance < 0:
+                self.balance, self.waiting = 0.0, self.pause
+                self.pause = min(2 * self.pause, LONGEST_PAUSE)
             self.kept = MEMORY * self.kept + last.drafted + 0.2
             self.expected = MEMORY * self.expected + self.promised + 0.2
             self.gained = MEMORY * self.gained + len(last.tokens)
             self.spent = MEMORY * self.spent + cost
         else:
-            self.balance += ALLOWANCE
-        return self.balance > 0
+            self.waiting -= 1
+        return self.waiting <= 0
 
     def worth(self) -> float:
         """A unit of score, in plain steps. Scores run high at a temperature, or on strange text;

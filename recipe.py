@@ -11,7 +11,7 @@ from errors import UserError, note
 from files import check_version, json_file, read_json, write_files
 from flags import COUNT, COUNT_OR_ZERO, POSITIVE, CommonFlags, flag, number
 from model import TargetConfig
-from runs import STATE
+from runs import LOG, STATE
 
 VERSION, RECIPE = 1, "training.json"
 MINUTES, SCRATCH_MINUTES = 15.0, 9.5
@@ -51,7 +51,7 @@ class TrainFlags(CommonFlags):
     response_tokens: int = flag(None, "the longest response in the data", number(int, 2))
     length: int = flag(None, "the longest prompt and response (default: 3072)", number(int, 8))
     feature_gb: float = flag(20.0, "store features up to this; compute the rest", number(float, 0))
-    save_seconds: float = flag(60.0, "time between checkpoints", number(float, 0))
+    save_seconds: float = flag(None, "time between checkpoints", number(float, 0))
 
     def __post_init__(self) -> None:
         if self.minutes is not None and self.steps is not None:
@@ -78,8 +78,9 @@ def check(flags: TrainFlags) -> None:
 def with_defaults(flags: TrainFlags, target: TargetConfig, gpu: bool, processes: int) -> TrainFlags:
     """On a CPU, what gave the most τ in 15 minutes. On a GPU, nearer the papers' recipe."""
     large, tiny = target.width >= 2048, target.width <= 256
+    papers_layers = 7 if flags.drafter == "dflare" else 5
     values: dict[str, Any] = {
-        "layers": (7 if flags.drafter == "dflare" else 5) if gpu and large else 3 if gpu else 1,
+        "layers": (papers_layers if large else 3) if gpu else 2 if tiny else 1,
         "taps": PAPER_TAPS[flags.drafter],
         "block": 16 if gpu or tiny else 6,
         "mlp_width": target.mlp_width if gpu else min(target.mlp_width, 1024),
@@ -88,9 +89,10 @@ def with_defaults(flags: TrainFlags, target: TargetConfig, gpu: bool, processes:
         "batch": max(processes, 16 if gpu else 8),
         "micro_batch": 2 if gpu and large else 8,
         "anchors": 64 if gpu else 16,
-        "lr": 6e-4 if flags.paper or large else 1e-3,
+        "lr": 6e-4 if flags.paper or large else 3e-3 if tiny else 1e-3,
         "response_tokens": 512 if gpu else 160,
         "length": min(3072, target.context),
+        "save_seconds": 900.0 if large else 60.0,  # a large drafter's state is gigabytes
         "samples": None if flags.steps is None else SAMPLES,
     }
     flags = replace(flags, **{k: v for k, v in values.items() if getattr(flags, k) is None})
@@ -139,6 +141,10 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out {folder} is a file. Name a folder.")
     resumable = (folder / RECIPE).exists()
+    if resumable and b'"flags"' not in (folder / RECIPE).read_bytes()[:100]:
+        raise UserError(f"{folder / RECIPE} is not a run's. Move it, or choose another --out.")
+    if not resumable and (folder / LOG).exists():
+        raise UserError(f"{folder / LOG} is not a run's. Move it, or choose another --out.")
     taken = any((folder / name).exists() for name in (STATE, "model.safetensors", "config.json"))
     if taken and not (flags.resume and resumable and (folder / STATE).exists()):
         more = (

@@ -1,6 +1,7 @@
 """A training run's life: its budget, its log, its checkpoints, and stopping without loss."""
 
 import contextlib
+import itertools
 import json
 import math
 import signal
@@ -87,9 +88,11 @@ class Run:
             disable=self.world.rank > 0, mininterval=1,
         )  # fmt: skip
         with self.bar, self.deferring_signals():
-            while True:
+            for turn in itertools.count():
                 yield self.share
                 self.step += 1
+                if turn < 2:  # these steps may compile, which must not use up the warm-up
+                    self.started = time.monotonic()
                 self.share = self.progress()
                 self.bar.update(self.share - self.bar.n)
 

@@ -87,8 +87,14 @@ def choose_device(name: str | None) -> torch.device:
     if name not in have:
         raise UserError(f"--device {name} is not available here. Choose from: {', '.join(have)}.")
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if device.type == "cuda":
+        if processes > (torch.cuda.device_count() if name == "cuda" else 1):
+            raise UserError(
+                f"{processes} processes need a GPU each. Start fewer, or drop --device {name}."
+            )
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a new plan for each length of text
     return device
 
 
@@ -123,7 +129,10 @@ class World:
 
     def share(self, model: Any) -> Any:
         """A model whose backward pass averages its gradients over the processes."""
-        return DistributedDataParallel(model) if self.size > 1 else model
+        if self.size == 1:
+            return model
+        torch._dynamo.config.optimize_ddp = False  # graph splitting is fragile as lengths vary
+        return DistributedDataParallel(model)
 
     def accumulating(self, model: Any, last: bool) -> AbstractContextManager[object]:
         """Gradients cross between processes once a step, with its last part."""

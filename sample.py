@@ -90,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     texts, setup = read_input(flags), Setup.of(flags)
     prompts, tokenizer = setup.encode(texts), setup.chat.tokenizer
     engine = setup.load(max(map(len, prompts)) + flags.max_new_tokens)
-    decoder = warm_up(engine.default(flags.paper, flags.tree_size))
+    decoder = warm_up(engine.default(flags.paper, flags.tree_size), min(map(len, prompts)))
     stop_ids = engine.target.config.stop_ids
 
     jobs = (prompt for prompt in prompts for _ in range(flags.num_samples))

@@ -19,6 +19,7 @@ CHUNK_LOGITS = 2**27  # held at a time: 512 MB in float32
 def block_attention(config: DrafterConfig, anchors: Tensor, S: int, dtype: torch.dtype) -> Attend:
     """Attention under the drafter's mask, for the anchors' positions (b, A) in a text of S."""
     if anchors.is_cuda and anchors.shape[1] * config.block > DENSE_SLOTS:
+        dtype = torch.bfloat16 if torch.is_autocast_enabled("cuda") else dtype
         return sparse_attention(anchors, S, config.block, dtype)
     return Mask(config, block_mask(anchors, S, config.block), dtype)
 

@@ -19,7 +19,7 @@ from checkpoint import target_files
 from data.batches import split
 from data.prompts import as_text, check_text
 from errors import UserError, first_line, note
-from files import json_file, read_json, write_files
+from files import json_file, lock, read_json, write_files
 from model import Target, TargetConfig, causal
 from optimizer import initialise, make_optimizer
 from runs import STATE, Budget, Run
@@ -103,6 +103,8 @@ class Pretraining:
         gpu = runtime.device.type != "cpu"
         self.folder, self.world, self.seed, self.device = folder, world, seed, runtime.device
         plan, cut = folder / "shape.json", int(len(text) * (1 - HELD_OUT))
+        if world.rank == 0:
+            lock(folder)
         if world.rank == 0 and not plan.exists():
             minutes = budget.seconds / 60 if budget.steps is None else budget.steps / 100
             config = shape(gpu, minutes)
@@ -136,12 +138,12 @@ class Pretraining:
         count = sum(parameter.numel() for parameter in model.parameters())
         note(f"pretraining a target of {count:,} parameters on {len(self.tokens):,} tokens")
 
-    def batches(self, step: int) -> list[Tensor]:
+    def batches(self, step: int) -> list[tuple[Tensor, bool]]:
         rng = random.Random(f"{self.seed} {step}")
         starts = [rng.randint(0, len(self.tokens) - self.window) for _ in range(self.size)]
         tokens = torch.stack([self.tokens[start : start + self.window] for start in starts]).long()
-        parts = split(self.size, self.world.rank, self.world.size, self.size)
-        return [tokens[part.start : part.stop].to(self.device) for part in parts]
+        (part,) = split(self.size, self.world.rank, self.world.size, self.size)
+        return [(tokens[part.start : part.stop].to(self.device), True)]
 
     def finish(self) -> None:
         if self.world.rank == 0:

@@ -6,7 +6,7 @@ torchrun --nproc-per-node 8 train.py ...           # several GPUs
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -56,10 +56,10 @@ class DraftLoss(nn.Module):
 
         # The drafter is given the anchors alone, and the features of the text before each.
         context = self.drafter.inject(batch.features, torch.arange(S, device=device))
-        head = target.lm_head.weight
-        attend = block_attention(config, batch.anchors, S, head.dtype)
+        attend = block_attention(config, batch.anchors, S, self.drafter.norm.weight.dtype)
         hidden = self.drafter(target, blocks[..., 0], batch.anchors, context, attend)
 
+        head = target.lm_head.weight
         if batch.scored is not None:  # beyond the papers: a draft vocabulary's rows of the head
             head, labels = head[batch.scored], torch.searchsorted(batch.scored, labels.contiguous())
         losses = cross_entropy(hidden, head, batch.log_counts, labels)
@@ -76,11 +76,13 @@ def schedule(progress: float) -> float:
     return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
 
 
-def fit(training: Run, batches: Callable[[int], Sequence[object]], runtime: Runtime) -> None:
+def fit(
+    training: Run, batches: Callable[[int], Iterable[tuple[object, bool]]], runtime: Runtime
+) -> None:
     """The one training loop, for a drafter and for a scratch target.
 
-    `batches(step)` gives this process's parts of a step's batch. `training` keeps the budget, and
-    logs and saves as it goes.
+    `batches(step)` gives this process's parts of a step's batch, each with whether it is the
+    last. `training` keeps the budget, and logs and saves as it goes.
     """
     world, optimizer = training.world, training.optimizer
     parameters = list(training.model.parameters())
@@ -88,9 +90,8 @@ def fit(training: Run, batches: Callable[[int], Sequence[object]], runtime: Runt
     for progress in training:
         optimizer.zero_grad()
         totals = torch.zeros(2, device=runtime.device)
-        parts = batches(training.step)
-        for part in parts:
-            with world.accumulating(model, last=part is parts[-1]):
+        for part, last in batches(training.step):
+            with world.accumulating(model, last):
                 with runtime.autocast():
                     loss, weight = model(part, totals.new_full((), progress))
                 loss.backward()

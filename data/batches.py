@@ -4,7 +4,7 @@ is the same however it is split between processes and accumulation steps."""
 import functools
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,14 +61,14 @@ class Batches:
     seed: int
     parts: Sequence[range]  # this process's, from `split`
 
-    def __call__(self, step: int) -> list[Batch]:
+    def __call__(self, step: int) -> Iterator[tuple[Batch, bool]]:
+        """Each part, and whether it is the last. Only one part's features are held at a time."""
         rng, count = random.Random(f"{self.seed} step {step}"), len(self.samples)
         turns = (divmod(i, count) for i in range(step * self.size, (step + 1) * self.size))
         samples = [self.samples[epoch_order(count, self.seed, epoch)[i]] for epoch, i in turns]
         anchors = torch.tensor([draw_anchors(sample, self.anchors, rng) for sample in samples])
         tokens = [sample.tokens() for sample in samples]
-        scored = self.scored_tokens(torch.cat(tokens), rng)
-        batches = []
+        scored, device = self.scored_tokens(torch.cat(tokens), rng), self.target.norm.weight.device
         for part in self.parts:
             batch = (
                 pad_sequence([tokens[i] for i in part], batch_first=True),
@@ -77,8 +77,7 @@ class Batches:
                 anchors[part.start : part.stop],
                 *scored,
             )
-            batches.append(Batch(*(t.to(self.target.norm.weight.device) for t in batch)))
-        return batches
+            yield Batch(*(t.to(device) for t in batch)), part == self.parts[-1]
 
     def features(self, sample: Sample) -> Tensor:
         if (stored := sample.features(self.taps)) is not None:

@@ -227,3 +227,13 @@ def test_from_scratch(cli):
     )
     rows = json_lines(cli("bench", *flags).out)
     assert [(row["set"], row["identical"]) for row in rows] == [("held-out text", 2)] * 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_training_in_each_dtype(cli, dtype):
+    assert "after 2 steps" in cli("train", *TINY, "--steps", 2, "--dtype", dtype).out
+
+
+def test_the_smallest_request(cli):
+    done = cli("sample", *BOTH, "--raw", "--prompt", "a", "--max-new-tokens", 0, "--json")
+    assert json.loads(done.out)["token_ids"] == []

@@ -109,7 +109,7 @@ def test_stored_features_train_like_those_computed_on_the_fly(cli):
 def test_the_scored_tokens_stand_for_the_whole_vocabulary():
     writer, vocabulary = source(), torch.arange(0, 40, 2)
     batches = Batches(samples(writer, 4), writer.target, (0, 3), vocabulary, 2, 3, 0, [range(2)])
-    (batch,), (again,), (other,) = batches(0), batches(0), batches(2)
+    batch, again, other = (next(batches(step))[0] for step in (0, 0, 2))
     assert batch.log_counts.exp().sum() == pytest.approx(512) and len(batch.scored) < 512
     assert torch.isin(vocabulary, batch.scored).all()
     assert torch.isin(batch.tokens[0, : batch.lengths[0]], batch.scored).all()

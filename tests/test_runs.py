@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from helpers import (
 )
 
 import files
+import recipe
 import train
 from errors import run
 from runs import Run
@@ -78,6 +80,7 @@ def child(folder, arguments):
 @pytest.mark.skipif(os.name != "posix", reason="needs fork and SIGKILL")
 def test_twenty_kills_lose_nothing(cli, tmp_path):
     arguments = [*map(str, TINY), "--steps", "60", "--save-seconds", "0", "--device", "cpu"]
+    arguments += ["--layers", "1"]
     cli("train", *arguments, "--out", "whole", "--data", "whole-data")
     forks = multiprocessing.get_context("forkserver")  # so that torch is imported only once
     forks.set_forkserver_preload(["torch._dynamo", "train"])
@@ -199,3 +202,38 @@ def test_two_processes_give_the_weights_of_one(cli):
     assert len(list(Path("out/data").glob("*/*.tokens"))) == 2  # each wrote a shard
     assert weights("two").keys() == official_keys(1, flare=True)
     torch.testing.assert_close(weights("two", STATE), weights("one", STATE), atol=1e-4, rtol=1e-3)
+
+
+def test_a_resumed_warm_start_keeps_its_shape(cli, folder):
+    for out in ("whole", "resumed"):
+        cli("train", *TINY, "--init", folder / "dflare", "--steps", 0, "--out", out)
+    shutil.rmtree(folder / "dflare")
+    cli("train", "--resume", "--out", "resumed", "--steps", 2)
+    configs = [Path(out, "config.json").read_bytes() for out in ("whole", "resumed")]
+    assert configs[0] == configs[1] and not same_run("whole", "resumed")
+
+
+def test_a_timed_run_resumed_by_steps_keeps_its_data(cli, monkeypatch):
+    monkeypatch.setattr(recipe, "SAMPLES", 4)
+    cli("train", *TINY, "--steps", 1)
+    path = Path("out/dflare/training.json")
+    edit_json(path, flags=files.read_json(path)["flags"] | {"samples": None, "steps": None})
+    assert "data: 7 samples" in cli("train", "--resume", "--steps", 2).err
+
+
+@pytest.mark.parametrize("name", ["training.json", "log.jsonl"])
+def test_a_users_file_in_the_folder_is_kept(cli, name):
+    Path(name).write_text('["Hi", "Ho"]', encoding="utf-8")
+    assert "not a run's" in cli("train", *TINY, "--steps", 1, "--out", ".", ok=False).err
+    assert Path(name).read_text(encoding="utf-8") == '["Hi", "Ho"]'
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs lockf")
+def test_two_runs_cannot_share_a_folder(cli):
+    hold = "import os; os.lockf(os.open('.lock', os.O_WRONLY | os.O_CREAT), os.F_LOCK, 0)"
+    command = [sys.executable, "-uc", f"{hold}; print(); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        assert "another run" in cli("train", *TINY, "--steps", 1, "--out", ".", ok=False).err
+        other.communicate(b"\n")
+    cli("train", *TINY, "--steps", 1, "--out", ".")

@@ -138,7 +138,7 @@ def test_a_training_step_reads_from_its_device_once(monkeypatch):
     with OnDevice():
         fit(
             OneStep([0.5]),
-            lambda step: [batch, batch._replace()],
+            lambda step: [(batch, False), (batch, True)],
             replace(CPU, device=torch.device("meta")),
         )
     assert reads == [(2,)] and len(OneStep.optimizer.state) == len(list(loss.parameters()))

@@ -9,7 +9,7 @@ import torch
 from helpers import forward, tiny_drafter, tiny_extras, tiny_target
 
 import lookup
-from pace import ALLOWANCE, OPENING_BALANCE, Costs, Pacer
+from pace import Costs, Pacer
 from speculative import Decoder, Draft, Proposer, Round, accept, ancestry
 from trees import TreeProposer
 
@@ -121,7 +121,7 @@ def test_the_pacer_verifies_what_pays():
 
 
 @pytest.mark.parametrize("chance", [0.0, 0.1, 0.3, 0.9])
-def test_the_pacer_never_loses_more_than_its_allowance(chance):
+def test_the_pacer_loses_little_whatever_the_drafter_does(chance):
     """A drafter that is sure of itself, and right only by chance."""
     pacer, rng, last, cost, gained = Pacer(COSTS), random.Random(0), None, 0.0, 0
     while gained < 1000:
@@ -132,7 +132,7 @@ def test_the_pacer_never_loses_more_than_its_allowance(chance):
         else:
             last, cost = Round([0]), cost + 1
         gained += len(last.tokens)
-    assert cost <= gained * (1 + ALLOWANCE) + OPENING_BALANCE + 1.15
+    assert cost <= 1.02 * gained
     assert chance < 0.9 or cost < gained / 2
 
 
