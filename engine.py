@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -16,6 +16,10 @@ from runtime import Runtime
 from sampler import Sampler
 from speculative import Decoder, Proposer
 from trees import TreeProposer
+
+# Beside a tiny target, the head and lookup cost more at each level than they earn. They are left
+# out where searching a whole block would take more than this share of a plain step.
+DEAREST_SEARCH = 0.75
 
 
 @dataclass
@@ -79,7 +83,13 @@ class Engine:
     def default(self, paper: bool = False, size: int | None = None) -> Decoder:
         if paper or not self.drafter:
             return self.paper()
-        return self.decoder(self.tree(size)) if size else self.paced()
+        if size:
+            return self.decoder(self.tree(size))
+        decoder = self.paced()
+        pacer = cast(TreeProposer, decoder.proposer).pacer
+        if pacer and pacer.costs.level * (self.drafter.config.block - 1) > DEAREST_SEARCH:
+            return self.paced(extras=None, use_lookup=False)
+        return decoder
 
 
 def warm_up(decoder: Decoder, shortest: int = 1) -> Decoder:

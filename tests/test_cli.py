@@ -90,7 +90,7 @@ def test_samples_follow_the_seed_and_not_the_drafter(cli):
 def test_timings_are_remembered(cli, monkeypatch):
     command = ("sample", *BOTH, "--prompt", "Hi", "--max-new-tokens", 2)
     cli(*command)
-    (path,) = Path("cache/timings").glob("*.json")
+    path, *_ = Path("cache/timings").glob("*.json")
     path.write_text("{", encoding="utf-8")
     cli(*command)
     monkeypatch.setattr(calibrate, "time_jobs", None)

@@ -3,13 +3,16 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
-from helpers import forward, tiny_drafter, tiny_extras, tiny_target
+from helpers import CPU, forward, greedy, tiny_drafter, tiny_extras, tiny_target, tokens
 
+import engine
 import lookup
 from pace import Costs, Pacer
+from sampler import Sampler
 from speculative import Decoder, Draft, Proposer, Round, accept, ancestry
 from trees import TreeProposer
 
@@ -152,3 +155,13 @@ def test_the_drafter_catches_up_after_plain_steps():
     lazy, eager = drafts(Lazy), drafts(Proposer)
     shared = lazy.keys() & eager.keys()
     assert len(shared) >= 4 and all(lazy[at] == eager[at] for at in shared)
+
+
+@pytest.mark.parametrize("level, whole", [(0.01, True), (0.5, False)])
+def test_a_dear_search_goes_without_the_head_and_lookup(monkeypatch, level, whole):
+    monkeypatch.setattr(engine, "time_sizes", lambda *_: replace(COSTS, level=level))
+    target = tiny_target(dtype=torch.float32)
+    drafter = tiny_drafter(target)
+    decoder = engine.Engine(CPU, target, drafter, tiny_extras(drafter), Sampler(), 32).default()
+    assert bool(decoder.proposer.head) == decoder.proposer.use_lookup == whole
+    assert tokens(decoder, PROMPT, 8) == greedy(target, PROMPT, 8)
