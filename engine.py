@@ -17,7 +17,7 @@ from sampler import Sampler
 from speculative import Decoder, Proposer
 from trees import TreeProposer
 
-# Beside a tiny target, the head and lookup cost more at each level than they earn. They are left
+# Beside a tiny target, the previous-token head costs more at each level than it earns. It is left
 # out where searching a whole block would take more than this share of a plain step.
 DEAREST_SEARCH = 0.75
 
@@ -88,7 +88,7 @@ class Engine:
         decoder = self.paced()
         pacer = cast(TreeProposer, decoder.proposer).pacer
         if pacer and pacer.costs.level * (self.drafter.config.block - 1) > DEAREST_SEARCH:
-            return self.paced(extras=None, use_lookup=False)
+            return self.paced(extras=None)
         return decoder
 
 

@@ -158,10 +158,10 @@ def test_the_drafter_catches_up_after_plain_steps():
 
 
 @pytest.mark.parametrize("level, whole", [(0.01, True), (0.5, False)])
-def test_a_dear_search_goes_without_the_head_and_lookup(monkeypatch, level, whole):
+def test_a_dear_search_goes_without_the_head(monkeypatch, level, whole):
     monkeypatch.setattr(engine, "time_sizes", lambda *_: replace(COSTS, level=level))
     target = tiny_target(dtype=torch.float32)
     drafter = tiny_drafter(target)
     decoder = engine.Engine(CPU, target, drafter, tiny_extras(drafter), Sampler(), 32).default()
-    assert bool(decoder.proposer.head) == decoder.proposer.use_lookup == whole
+    assert bool(decoder.proposer.head) == whole and decoder.proposer.use_lookup
     assert tokens(decoder, PROMPT, 8) == greedy(target, PROMPT, 8)
