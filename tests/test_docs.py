@@ -26,7 +26,7 @@ def test_every_command_parses():
     )
     assert {name for name, _ in commands} == FLAGS.keys()
     for name, arguments in commands:
-        parse(FLAGS[name], None, shlex.split(arguments, comments=True))
+        parse(FLAGS[name], None, shlex.split(arguments.replace("--help", ""), comments=True))
 
 
 def test_every_flag_in_the_text_exists():

@@ -90,10 +90,11 @@ def test_twenty_kills_lose_nothing(cli, tmp_path):
         return state.exists() and state.stat().st_mtime_ns
 
     for kill in range(20):
-        before = stamp()
+        stamps = {stamp()}
         process = forks.Process(target=child, args=(tmp_path, [*arguments, "--resume"]))
         process.start()
-        while kill % 4 and stamp() == before and process.is_alive():  # most kills hit the loop
+        while kill % 4 and len(stamps) < 3 and process.is_alive():  # most kills hit the loop
+            stamps.add(stamp())
             time.sleep(0.002)
         time.sleep(rng.uniform(0, 0.05 if kill % 4 else 0.4))
         process.kill()

@@ -78,7 +78,7 @@ def test_an_overfitted_sequence_is_accepted_in_whole_blocks(flare, muon):
     run = Run(
         Path("run"), loss, make_optimizer(loss, 2e-2, muon), Budget(120, math.inf, 0, 0), World()
     )
-    fit(run, lambda step: [batch], CPU)
+    fit(run, lambda step: [(batch, True)], CPU)
     rounds = list(Decoder(target, Proposer(target, drafter)).generate(PROMPT, 13))
     assert [len(r.tokens) for r in rounds] == [1, 4, 4, 4]
 
