@@ -7,6 +7,7 @@ torchrun --nproc-per-node 8 train.py ...           # several GPUs
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +42,9 @@ class DraftLoss(nn.Module):
         super().__init__()
         self.drafter, self.extras = drafter, extras
         self.frozen = (target,)  # in a tuple, so that it is no part of what is trained and saved
+        self.slot_weights: Callable[[Tensor], Tensor] = partial(
+            slot_weights, drafter.config.block, drafter.config.flare
+        )
 
     def forward(self, batch: Batch, progress: Tensor) -> tuple[Tensor, Tensor]:
         """The weighted sum of the slots' losses, and the sum of the weights."""
@@ -52,7 +56,7 @@ class DraftLoss(nn.Module):
         blocks = batch.tokens.gather(1, positions.clamp(max=S - 1).flatten(1)).view_as(positions)
         labels = blocks[..., 1:]  # (b, A, B - 1)
         in_response = positions[..., 1:] < batch.lengths[:, None, None]
-        weights = slot_weights(config.block, config.flare, progress) * in_response
+        weights = self.slot_weights(progress) * in_response
 
         # The drafter is given the anchors alone, and the features of the text before each.
         context = self.drafter.inject(batch.features, torch.arange(S, device=device))

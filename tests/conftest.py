@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import REFERENCE
 
+import ablate
 import bench
 import calibrate
 import sample
@@ -38,7 +39,7 @@ def cli(capsys):
     """Runs a command in this process, on the CPU, as its script would."""
 
     def call(name, *arguments, ok=True):
-        main = {"train": train, "sample": sample, "bench": bench}[name].main
+        main = {"train": train, "sample": sample, "bench": bench, "ablate": ablate}[name].main
         capsys.readouterr()
         code = 0
         try:
