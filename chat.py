@@ -104,6 +104,15 @@ class Chat:
             raise UserError(f"{prompt.source} has no tokens. Give some text.")
         return ids
 
+    def encode_within(self, prompt: Prompt, context: int) -> list[int]:
+        """`encode`, refusing a prompt that leaves the target no room for an answer."""
+        if len(ids := self.encode(prompt)) >= context:
+            raise UserError(
+                f"{prompt.source} has {len(ids)} tokens, and the target's context holds {context}, "
+                "the answer included. Shorten it."
+            )
+        return ids
+
     def frame(self) -> tuple[str, str]:
         """The text before and after the user's message, for a model that has a template."""
         before, found, after = self.render(Prompt.of("\ue000"))[0].partition("\ue000")

@@ -110,6 +110,10 @@ def read_origin(folder: Path) -> Origin | None:
     return Origin(ours.get("target"), ours.flag("thinking"))
 
 
+def is_flare(folder: Path) -> bool:
+    return "layer_fusion_weights" in read_index(folder)
+
+
 def check_fit(folder: Path, drafter: DrafterConfig, target: TargetConfig) -> None:
     for what, wanted, found in (
         ("width", drafter.width, target.width),
@@ -127,7 +131,7 @@ def load_drafter(folder: Path, target: TargetConfig, runtime: Runtime) -> tuple[
     """A drafter, not yet tuned, and its extras, which are empty for a published one."""
     read_origin(folder)  # refuses other formats by name, before their tensors confuse the matter
     index = read_index(folder)
-    config = read_drafter_config(folder, flare="layer_fusion_weights" in index)
+    config = read_drafter_config(folder, is_flare(folder))
     check_fit(folder, config, target)
     with torch.device("meta"):
         drafter = Drafter(config)

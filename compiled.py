@@ -20,11 +20,20 @@ class SplitCache(Cache):
     """Each layer in its own tensors: a graph that writes to views of one may copy all of it."""
 
     def __init__(self, cache: Cache) -> None:
-        self.layers = [(torch.zeros_like(k), torch.zeros_like(v)) for k, v in cache.layers]
+        """Takes the place of `cache`, whose memory it frees first."""
+        like, (layers, _, *shape) = cache.store.new_empty(0), cache.store.shape
+        del cache.store, cache.layers
+        self.layers = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in range(layers)]
 
     def move(self, source: Tensor, rows: Tensor) -> None:
         for layer, (keys, values) in enumerate(self.layers):
             self.write(layer, rows, keys.index_select(2, source), values.index_select(2, source))
+
+
+def graph_lengths(decoder: Decoder, shortest: int) -> range:
+    """A length of text for each CUDA graph that it will record, from the shortest prompt on."""
+    graphs = isinstance(decoder.cache, SplitCache) and decoder.device.type == "cuda"
+    return range(shortest, decoder.capacity - KEY_STEP, KEY_STEP) if graphs else range(0)
 
 
 def compiled_decoder(

@@ -2,16 +2,17 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import torch
 
 from calibrate import best_fixed_size, default_sizes, remembered, step_job, time_round, time_sizes
-from compiled import KEY_STEP, SplitCache, compiled_decoder
+from compiled import compiled_decoder, graph_lengths
 from drafter import Drafter
 from extras import Extras
 from model import Target
-from pace import Pacer
+from pace import Costs, Pacer
 from runtime import Runtime
 from sampler import Sampler
 from speculative import Decoder, Proposer
@@ -35,6 +36,7 @@ class Engine:
     recalibrate: bool = False
 
     def __post_init__(self) -> None:
+        self.known: dict[object, Costs] = {}
         for module in (self.drafter, self.extras):
             if module:
                 self.runtime.tune(module)
@@ -55,11 +57,10 @@ class Engine:
         self.runtime.tune(proposer.frequent)
         return proposer
 
-    def paced(self, **options: Any) -> Decoder:
-        """The default: trees of whatever size pays on this machine."""
-        proposer = self.tree(max(default_sizes(self.runtime)), **options)
-        eager, sampler = replace(self.runtime, compile=False), self.sampler
-        what = (
+    def describe(self, proposer: TreeProposer) -> tuple[object, ...]:
+        """All that a round's cost depends on, but for the runtime and the tree's size."""
+        sampler = self.sampler
+        return (
             self.target.config,
             type(self.target.lm_head).__name__,
             proposer.slots and proposer.drafter.config,
@@ -67,15 +68,25 @@ class Engine:
             (bool(proposer.head), proposer.use_lookup, proposer.width),
             sampler.temperature > 0 and (sampler.top_k, sampler.top_p < 1),
         )
-        costs = remembered(
-            (str(eager), what), lambda: time_sizes(proposer, sampler, eager), self.recalibrate
-        )
+
+    def costs(self, proposer: TreeProposer) -> Costs:
+        eager = replace(self.runtime, compile=False)
+        key = (str(eager), self.describe(proposer))
+        if key not in self.known:
+            time_it = partial(time_sizes, proposer, self.sampler, eager)
+            self.known[key] = remembered(key, time_it, self.recalibrate)
+        return self.known[key]
+
+    def paced(self, **options: Any) -> Decoder:
+        """The default: trees of whatever size pays on this machine."""
+        proposer = self.tree(max(default_sizes(self.runtime)), **options)
+        costs = self.costs(proposer)
         if not self.runtime.compile:
             proposer.pacer = Pacer(costs)
             return self.decoder(proposer)
         proposer = self.tree(best_fixed_size(costs), **options)
         decoder = self.decoder(proposer)
-        key = (str(self.runtime), what, proposer.size)
+        key = (str(self.runtime), self.describe(proposer), proposer.size)
         pacer = Pacer(remembered(key, lambda: time_round(decoder, self.runtime), self.recalibrate))
         proposer.gate = pacer
         return decoder
@@ -85,20 +96,14 @@ class Engine:
             return self.paper()
         if size:
             return self.decoder(self.tree(size))
-        decoder = self.paced()
-        pacer = cast(TreeProposer, decoder.proposer).pacer
-        if pacer and pacer.costs.level * (self.drafter.config.block - 1) > DEAREST_SEARCH:
-            return self.paced(extras=None)
-        return decoder
+        proposer = self.tree(max(default_sizes(self.runtime)))
+        dear = self.costs(proposer).level * proposer.slots > DEAREST_SEARCH
+        return self.paced(extras=None) if dear and not self.runtime.compile else self.paced()
 
 
 def warm_up(decoder: Decoder, shortest: int = 1) -> Decoder:
-    """First calls allocate, choose kernels and compile. That belongs in no timing.
-
-    A CUDA graph is recorded on its second call, for each length from the `shortest` prompt's on.
-    """
-    graphs = isinstance(decoder.cache, SplitCache) and decoder.device.type == "cuda"
-    lengths = range(shortest, decoder.capacity - KEY_STEP, KEY_STEP) if graphs else [1]
+    """First calls allocate, choose kernels and compile. That belongs in no timing."""
+    lengths = graph_lengths(decoder, shortest) or [0]
     with torch.inference_mode():
         for length, _ in itertools.product(lengths, range(3)):
             step_job(decoder, False, length)()

@@ -42,11 +42,11 @@ class HeldOut:
         return Engine(eager, self.target, drafter, extras, Sampler(), capacity)
 
     def decode(
-        self, decoders: dict[str, Decoder], prompts: int, tokens: int, deadline: float
+        self, decoders: dict[str, Decoder], tokens: int, deadline: float
     ) -> dict[str, list[Result]]:
         """The decoders take turns until the deadline. Each gets a few rounds, however late."""
         results: dict[str, list[Result]] = {name: [] for name in decoders}
-        for prompt in self.prompts[:prompts]:
+        for prompt in self.prompts:
             room = min(tokens, self.target.config.context - len(prompt))
             for name, decoder in decoders.items():
                 rounds = enumerate(decoder.generate(prompt, room))
@@ -60,7 +60,7 @@ class HeldOut:
         """A quick look."""
         tokens, deadline = 48, time.monotonic() + seconds
         decoders = {"ours": self.engine(tokens).default(self.paper, TREE)}
-        return tau(self.decode(decoders, 4, tokens, deadline)["ours"])
+        return tau(self.decode(decoders, tokens, deadline)["ours"])
 
     def compare(self, deadline: float, lookup: bool) -> dict[str, list[Result]]:
         """The results of "ours" as sample.py runs it, of "plain", and of "lookup" if asked."""
@@ -72,4 +72,4 @@ class HeldOut:
             decoders["lookup"] = engine.decoder(engine.tree(16, drafter=None, extras=None))
         for decoder in decoders.values():
             warm_up(decoder)
-        return self.decode(decoders, len(self.prompts), tokens, deadline)
+        return self.decode(decoders, tokens, deadline)

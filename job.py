@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+import recipe
 import scratch
 from chat import Chat
 from checkpoint import (
@@ -17,6 +18,7 @@ from checkpoint import (
     Origin,
     drafter_files,
     find_folder,
+    is_flare,
     lasting_name,
     load_drafter,
     load_target,
@@ -55,13 +57,18 @@ START_UP, SHUT_DOWN = 3.0, 3.0  # seconds that pass before our clock starts, and
 HELD_OUT = 8  # samples
 
 
+def holds_model(folder: str) -> bool:
+    return Path(folder, "config.json").exists()
+
+
 class Job:
     def __init__(self, flags: TrainFlags) -> None:
         self.began, self.runtime = time.monotonic() - START_UP, flags.runtime()
         self.world = World.join(self.runtime.device)
-        if flags.init:
-            flare = "layer_fusion_weights" in read_index(find_folder(flags.init))
-            kind = "dflare" if flare else "dflash"
+        self.init = None  # the folder to start from
+        if flags.init and not (flags.resume and flags.out and holds_model(flags.out)):
+            self.init = find_folder(flags.init)
+            kind = "dflare" if is_flare(self.init) else "dflash"
             if flags.drafter not in (None, kind):
                 raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
             flags = replace(flags, drafter=kind)
@@ -75,9 +82,10 @@ class Job:
         if not self.data and flags.resume and not flags.batch:  # nothing to resume after all
             check(flags)
         self.world.barrier()
-        # A resumed run takes its drafter's shape and vocabulary from what it saved.
-        start = flags.out if Path(flags.out, "config.json").exists() else flags.init
-        self.init = find_folder(start) if start else None
+        if holds_model(flags.out):  # a resumed run takes its shape and vocabulary from there
+            self.init = Path(flags.out)
+        elif flags.init and not self.init:  # it was stopped before it had saved anything
+            self.init = find_folder(flags.init)
         self.flags = flags = replace(
             flags, drafter=flags.drafter or "dflare", target=flags.target or DEFAULT_TARGET
         )
@@ -98,7 +106,7 @@ class Job:
     def pretraining(self) -> scratch.Pretraining | None:
         if not self.text:
             return None
-        if (Path(self.name) / "config.json").exists():
+        if holds_model(self.name):
             note(f"reusing the target in {self.name}")
             return None
         budget = Budget(self.flags.steps, PRETRAINING_SHARE * self.seconds, 0, self.began)
@@ -109,8 +117,7 @@ class Job:
     def load_target(self) -> Target:
         folder, gpu = find_folder(self.name), self.runtime.device.type != "cpu"
         config = read_target_config(folder)
-        flags = with_defaults(self.flags, config, gpu, self.world.size)
-        self.flags = flags = replace(flags, samples=self.flags.samples) if self.data else flags
+        self.flags = flags = with_defaults(self.flags, config, gpu, self.world.size)
         self.chat = Chat(folder, flags.system, flags.thinking, flags.raw)
         if self.prompts:
             self.prompts = that_fit(self.prompts, self.chat, flags.length, config.context)
@@ -131,6 +138,8 @@ class Job:
         if self.data:
             folder = Path(flags.data) / self.data["key"]
             return [read_shard(folder / name) for name in self.data["shards"]]
+        if flags.steps is not None and not flags.samples:  # no clock decides
+            self.flags = flags = replace(flags, samples=recipe.SAMPLES)
         source = Source(target, self.chat, self.prompts, flags.response_tokens, flags.length)
         folder, now = Path(flags.data) / source.key(), time.monotonic()
         share = self.seconds * (SCRATCH_DATA_SHARE if self.text else DATA_SHARE)
@@ -208,6 +217,7 @@ class Job:
             export=self.export,
             evaluate=lambda: {"tau": self.held_out.tau(0.01 * self.seconds)},
             save_seconds=flags.save_seconds,
+            evaluations=flags.evaluations,
         )
 
     def report(self, training: Run) -> None:

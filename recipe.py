@@ -1,5 +1,6 @@
 """train.py's flags, their defaults for a device and a target, and the record of them in a run."""
 
+import contextlib
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,15 @@ from errors import UserError, note
 from files import check_version, json_file, read_json, write_files
 from flags import COUNT, COUNT_OR_ZERO, POSITIVE, CommonFlags, flag, number
 from model import TargetConfig
-from runs import LOG, STATE
+from runs import EVALUATIONS, LOG, STATE
 
 VERSION, RECIPE = 1, "training.json"
 MINUTES, SCRATCH_MINUTES = 15.0, 9.5
 SAMPLES = 512  # with --steps, where no clock decides
 PAPER_TAPS = {"dflash": 5, "dflare": 9}
 # A resumed run may change these. All others decide what it is, and have to stay.
-ADJUSTABLE = {"minutes", "steps", "lr", "micro_batch", "save_seconds", "feature_gb", "data"}
+ADJUSTABLE = {"minutes", "steps", "lr", "micro_batch", "feature_gb", "data"}
+ADJUSTABLE |= {"save_seconds", "evaluations"}
 OF_THIS_COMMAND = {"out", "resume", "device", "dtype", "compile"}
 
 
@@ -52,6 +54,7 @@ class TrainFlags(CommonFlags):
     length: int = flag(None, "the longest prompt and response (default: 3072)", number(int, 8))
     feature_gb: float = flag(20.0, "store features up to this; compute the rest", number(float, 0))
     save_seconds: float = flag(None, "time between checkpoints", number(float, 0))
+    evaluations: int = flag(EVALUATIONS, "times to measure τ, the last at the end", COUNT)
 
     def __post_init__(self) -> None:
         if self.minutes is not None and self.steps is not None:
@@ -93,7 +96,6 @@ def with_defaults(flags: TrainFlags, target: TargetConfig, gpu: bool, processes:
         "response_tokens": 512 if gpu else 160,
         "length": min(3072, target.context),
         "save_seconds": 900.0 if large else 60.0,  # a large drafter's state is gigabytes
-        "samples": None if flags.steps is None else SAMPLES,
     }
     flags = replace(flags, **{k: v for k, v in values.items() if getattr(flags, k) is None})
     if flags.batch < processes:
@@ -134,6 +136,13 @@ def drafter_config(flags: TrainFlags, target: TargetConfig, chat: Chat) -> Draft
     )
 
 
+def read_record(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(UserError):
+        if isinstance((record := read_json(path)).get("flags"), dict):
+            return record
+    raise UserError(f"{path} is not a run's, or is damaged. Move it, or choose another --out.")
+
+
 def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
     """Makes sure that the run overwrites nothing. With --resume, returns the run's own flags, and
     what it recorded of its data."""
@@ -141,8 +150,7 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out {folder} is a file. Name a folder.")
     resumable = (folder / RECIPE).exists()
-    if resumable and b'"flags"' not in (folder / RECIPE).read_bytes()[:100]:
-        raise UserError(f"{folder / RECIPE} is not a run's. Move it, or choose another --out.")
+    record = read_record(folder / RECIPE) if resumable else {}
     if not resumable and (folder / LOG).exists():
         raise UserError(f"{folder / LOG} is not a run's. Move it, or choose another --out.")
     taken = any((folder / name).exists() for name in (STATE, "model.safetensors", "config.json"))
@@ -157,11 +165,8 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
         if flags.resume:
             note(f"{folder} holds no run to resume, so this one starts afresh")
         return flags, {}
-    record = read_json(folder / RECIPE)
     check_version(record.get("version"), VERSION, folder / RECIPE)
-    if not isinstance(saved := record.get("flags"), dict):
-        raise UserError(f"{folder / RECIPE} has no flags. Restore it, or start again with --init.")
-    values = {}
+    saved, values = record["flags"], {}
     for option in fields(flags):
         name, given = option.name, getattr(flags, option.name)
         if name in OF_THIS_COMMAND or name not in saved:

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from data.prepare import BAR
 from errors import UserError, note
 from files import Writer, check_version, read_tensors, remove_partial, tensor_file, write_files
-from runtime import World
+from runtime import World, keep_freed_memory
 
 VERSION = 1
 STATE, LOG = "state.tensors", "log.jsonl"
@@ -50,10 +50,11 @@ class Run:
         export: Callable[[], Mapping[str, Writer]] = dict,  # the files to save beside the state
         evaluate: Callable[[], dict[str, float]] = dict,
         save_seconds: float = 60,
+        evaluations: int = EVALUATIONS,
     ) -> None:
         self.folder, self.model, self.optimizer, self.world = folder, model, optimizer, world
         self.budget, self.export, self.evaluate = budget, export, evaluate
-        self.save_seconds, self.signal = save_seconds, 0
+        self.save_seconds, self.evaluations, self.signal = save_seconds, evaluations, 0
         self.step = 0
         self.age = self.trained = 0.0  # seconds before this start: in all, and in the loop
         self.saved_step: int | None = None
@@ -79,10 +80,12 @@ class Run:
 
     def __iter__(self) -> Iterator[float]:
         """Yields the progress before each step, and last of all 1."""
+        if next(self.model.parameters()).is_cpu:
+            keep_freed_memory()
         self.started = self.saved_at = time.monotonic()
         self.losses: list[float] = []
         self.share = self.progress()
-        self.evaluated = math.floor(self.share * EVALUATIONS)
+        self.evaluated = math.floor(self.share * self.evaluations)
         self.bar = tqdm(
             desc="training", total=1, initial=self.share, bar_format=BAR, leave=False,
             disable=self.world.rank > 0, mininterval=1,
@@ -132,7 +135,7 @@ class Run:
             self.bar.close()
             note(f"stopped, and saved step {self.step} in {self.folder}. Go on with --resume.")
             sys.exit(128 + (self.signal or signal.SIGTERM))
-        evaluating = not finished and self.share * EVALUATIONS >= self.evaluated + 1
+        evaluating = not finished and self.share * self.evaluations >= self.evaluated + 1
         if evaluating or finished or self.step % LOG_EVERY == 0:
             figures = {"loss": sum(self.losses) / len(self.losses)}
             self.bar.set_postfix_str(f"step {self.step}, loss {figures['loss']:.2f}", refresh=False)
@@ -143,7 +146,7 @@ class Run:
                 )
                 note(f"step {self.step}: {', '.join(shown)}")
             self.log(figures)
-            self.losses, self.evaluated = [], math.floor(self.share * EVALUATIONS)
+            self.losses, self.evaluated = [], math.floor(self.share * self.evaluations)
 
     def log(self, figures: Mapping[str, float]) -> None:
         if self.world.rank == 0:

@@ -1,7 +1,9 @@
 """Where and how things run: the device, the dtype, packed weights and the processes of torchrun."""
 
 import atexit
+import ctypes
 import os
+import platform
 import shutil
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -71,6 +73,15 @@ class Runtime:
             name = self.device.type
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{name}, {dtype}{', compiled' * self.compile}, torch {torch.__version__}"
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, so a CPU training step spends a fifth of
+    its time on faulting the same pages in again. This keeps them in the process."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, most_mappings = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(most_mappings, 0)
+        mallopt(trim_threshold, 2**30)
 
 
 def native_bfloat16(device: torch.device) -> bool:

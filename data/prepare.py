@@ -90,12 +90,7 @@ def that_fit(prompts: list[Prompt], chat: Chat, length: int, context: int) -> li
         first, *others = prompt.messages
         size = template + 2 * len(first["content"].encode())  # an upper bound
         if size >= length - 2 or others or first["role"] != "user":
-            size = len(chat.encode(prompt))
-        if size >= context:
-            raise UserError(
-                f"{prompt.source} has {size} tokens, and the target's context holds {context}, "
-                "the response included. Shorten it."
-            )
+            size = len(chat.encode_within(prompt, context))
         if size <= length - 2:
             kept.append(prompt)
     if len(kept) < 2:

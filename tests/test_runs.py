@@ -209,7 +209,8 @@ def test_a_resumed_warm_start_keeps_its_shape(cli, folder):
     for out in ("whole", "resumed"):
         cli("train", *TINY, "--init", folder / "dflare", "--steps", 0, "--out", out)
     shutil.rmtree(folder / "dflare")
-    cli("train", "--resume", "--out", "resumed", "--steps", 2)
+    cli("train", "--resume", "--out", "resumed", "--steps", 1)
+    cli("train", "--resume", "--out", "resumed", "--steps", 2, "--init", folder / "dflare")
     configs = [Path(out, "config.json").read_bytes() for out in ("whole", "resumed")]
     assert configs[0] == configs[1] and not same_run("whole", "resumed")
 
