@@ -5,7 +5,7 @@
     python bench.py --sweep                         # each extension, and each size of tree
 
 Methods: plain, ours, paper, lookup (no drafter), transformers, transformers-lookup, dflash (the
-authors' package, on a DFlash drafter), and the rows of --sweep.
+authors' package, on a DFlash drafter), and the rows of --sweep. --gguf adds llama.cpp.
 """
 
 import json
@@ -58,6 +58,7 @@ class BenchFlags(DecodingFlags):
     )  # fmt: skip
     sweep: bool = flag(False, "in place of the peers, each extension and each size of tree")
     dflash_drafter: str | None = flag(None, "for the dflash package (default: the newest DFlash)")
+    gguf: str | None = flag(None, "the target as GGUF, to add a row for llama.cpp", metavar="FILE")
 
 
 @dataclass
@@ -140,6 +141,8 @@ def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, R
                     f"{name} needs {needs}. Provide that, or leave it out of --methods."
                 )
             note(f"leaving out {name}, which needs {needs}")
+    if flags.gguf:
+        runners["llama.cpp"] = Runner(peers.llama_cpp(Path(flags.gguf).expanduser()))
     return runners
 
 
@@ -199,6 +202,8 @@ def summary(
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(BenchFlags, __doc__, argv)
+    if flags.gguf and not installed("llama_cpp"):
+        raise UserError("--gguf needs llama.cpp. Run: pip install llama-cpp-python")
     texts = {name: load_prompts(name, flags.prompt_key) for name in flags.prompts}
     setup = Setup.of(flags)
     if not texts and (held_out := Path(setup.chat.folder, "prompts.jsonl")).exists():

@@ -1,18 +1,22 @@
-"""Other implementations, as bench.py's baselines. Nothing else imports transformers or dflash."""
+"""Other implementations, as bench.py's baselines. Nothing else imports these packages."""
 
 import importlib.util
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 
-from measure import Result
+from errors import UserError
+from measure import Result, measure
 from runtime import Runtime
 from sampler import Sampler
+from speculative import Round
 
 Method = Callable[[Sequence[int], int, int], Result]  # (prompt, max_new_tokens, seed)
 
@@ -107,3 +111,33 @@ class Peers:
             return Result(new, out.acceptance_lengths, out.time_to_first_token, seconds)
 
         return generate
+
+    def llama_cpp(self, gguf: Path) -> Method:
+        """llama.cpp's own kernels, with as little Python between its passes as it takes."""
+        import llama_cpp
+
+        threads = torch.get_num_threads()
+        try:
+            model = llama_cpp.Llama(
+                str(gguf), n_ctx=0, n_threads=threads, n_threads_batch=threads, verbose=False,
+                n_gpu_layers=0 if self.runtime.device.type == "cpu" else -1,
+            )  # fmt: skip
+        except ValueError:
+            raise UserError(f"llama.cpp cannot load {gguf}. Give the target as --gguf.") from None
+        sampler = replace(self.sampler)
+        sampler.allocate(1, model.n_vocab(), torch.empty(0))
+
+        def rounds(prompt: Sequence[int], count: int, seed: int) -> Iterator[Round]:
+            model.reset()
+            sampler.start(seed, 0, len(prompt))
+            tokens = list(prompt)
+            for position in range(len(prompt), len(prompt) + count):
+                model.eval(tokens)
+                logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
+                row = torch.from_numpy(np.ctypeslib.as_array(logits, (1, model.n_vocab())))
+                sampler.draw_until(position + 1)
+                yield Round(tokens := sampler(row, torch.tensor([position])).tolist())
+                if tokens[0] in self.stop_ids:
+                    return
+
+        return lambda prompt, count, seed: measure(rounds(prompt, count, seed))
