@@ -1,14 +1,15 @@
-"""Packed weights: what makes speculation pay on an x86 CPU.
+"""Packed weights: what makes speculation pay on a CPU.
 
 `F.linear` rearranges a matrix on every call with more than one row, so checking two tokens costs
 twice what one does. A matrix rearranged ("packed") once is just streamed, and the first few rows
-cost about the same as one. torch has two such kernels. Both are private, so each is probed before
-use, and where neither works the layer stays an `nn.Linear`.
+cost about the same as one. Our kernel (kernel.py) needs a C compiler, and torch's two are private.
+So each is probed before use, and where none works the layer stays an `nn.Linear`.
 """
 
 import functools
 import itertools
 import math
+import subprocess
 import warnings
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kernel import Prefetching
 from model import Layer
 
 SMALLEST = 2**16  # weights; below this, a call's overhead outweighs the product
@@ -86,20 +88,31 @@ def traceable_half() -> Callable[[Half], int]:
 
 @functools.cache
 def works(kind: Any) -> bool:
-    """Whether this torch has the kernel on this processor, and it gives `F.linear`'s answer."""
-    weight, bias, x = torch.arange(35 * 32.0).sin().half().float().view(35, 32).split([32, 1, 2])
+    """Whether this machine has the kernel, and it gives `F.linear`'s answer."""
+    values = torch.arange(35 * 32.0).sin().bfloat16().half().float()
+    weight, bias, x = values.view(35, 32).split([32, 1, 2])
     try:
         with warnings.catch_warnings(action="ignore"):
             found = kind(weight, bias[0])(x)
         return torch.allclose(found, F.linear(x, weight, bias[0]), atol=1e-4)
-    except (AttributeError, RuntimeError, TypeError):
+    except (
+        AttributeError,
+        RuntimeError,
+        TypeError,
+        OSError,
+        ValueError,
+        subprocess.SubprocessError,
+    ):
         return False
 
 
-def pack(linear: nn.Linear) -> nn.Module:
+def pack(linear: nn.Linear, traceable: bool = False) -> nn.Module:
+    """torch.compile can trace only torch's own kernels."""
     weight, bias = linear.weight.detach(), None if linear.bias is None else linear.bias.detach()
     if weight.numel() < SMALLEST:
         return linear
+    if not traceable and Prefetching.holds(weight) and works(Prefetching):
+        return Prefetching(weight, bias)
     if works(Half) and Half.holds(weight):
         return Half(weight, bias)
     return Single(weight, bias) if works(Single) else linear
@@ -118,13 +131,13 @@ class LeanNorm(nn.Module):
         return (x / torch.linalg.vector_norm(x, 2, -1, True).hypot_(self.floor)).mul_(self.gain)
 
 
-def pack_all(module: nn.Module) -> None:
+def pack_all(module: nn.Module, traceable: bool = False) -> None:
     """Replaces every `nn.Linear` inside `module`. It cannot be trained or saved afterwards."""
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
-            setattr(module, name, pack(child))
+            setattr(module, name, pack(child, traceable))
         else:
-            pack_all(child)
+            pack_all(child, traceable)
 
 
 def trim_calls(module: nn.Module, in_layer: bool = False) -> None:

@@ -50,7 +50,7 @@ class Runtime:
     def tune(self, module: nn.Module) -> None:
         """Readies a module for inference, in place. Target and drafter get the same."""
         if self.device.type == "cpu" and self.dtype == torch.float32:
-            pack_all(module)
+            pack_all(module, traceable=self.compile)
             if not self.compile:
                 trim_calls(module)
 

@@ -13,6 +13,7 @@ from checkpoint import load_drafter, load_target
 from configs import read_drafter_config, read_target_config
 from drafter import Drafter, spread_taps
 from errors import UserError
+from kernel import Prefetching
 from model import Target
 from runtime import Runtime
 from speculative import Decoder
@@ -74,25 +75,7 @@ def test_smollm2_matches_transformers_with_packed_weights(smol):
     compare(target, model, ids, spread_taps(30, 9), atol=1e-3)
     expected = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)
     assert ids + tokens(Decoder(target), ids, 8) == expected[0].tolist()
-    assert isinstance(target.lm_head, packing.Half) == packing.works(packing.Half)
-
-
-@pytest.mark.parametrize(
-    "bits, kind", [(torch.bfloat16, packing.Half), (torch.float32, packing.Single)]
-)
-def test_packing_changes_no_weight_and_falls_back(bits, kind, monkeypatch):
-    linear, x = torch.nn.Linear(256, 256).to(bits).float(), torch.randn(1, 3, 256)
-    packed = packing.pack(linear)
-    assert isinstance(packed, kind) or not packing.works(kind)
-    torch.testing.assert_close(packed(x), linear(x), atol=1e-5, rtol=0)
-
-    class Absent(kind):
-        def __init__(self, *arguments):
-            raise RuntimeError("not on this processor")
-
-    monkeypatch.setattr(packing, "Half", Absent)
-    monkeypatch.setattr(packing, "Single", Absent)
-    assert packing.pack(linear) is linear
+    assert isinstance(target.lm_head, Prefetching) == packing.works(Prefetching)
 
 
 @pytest.mark.parametrize("same", [True, False])

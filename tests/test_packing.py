@@ -1,0 +1,65 @@
+"""Each packed kernel gives F.linear's answer, and whatever is missing is done without."""
+
+import random
+import shutil
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import kernel
+import packing
+from kernel import Prefetching
+from packing import Half, Single
+
+needs_gcc = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc"
+)
+
+
+@pytest.mark.parametrize(
+    "bits, kind", [(torch.bfloat16, Prefetching), (torch.float16, Half), (torch.float32, Single)]
+)
+def test_packing_changes_no_weight_and_falls_back(bits, kind, monkeypatch):
+    linear, x = torch.nn.Linear(256, 256).to(bits).float(), torch.randn(1, 3, 256)
+    packed = packing.pack(linear)
+    assert isinstance(packed, kind) or not packing.works(kind)
+    torch.testing.assert_close(packed(x), linear(x), atol=1e-5, rtol=0)
+    monkeypatch.setattr(packing, "works", lambda kind: False)
+    assert packing.pack(linear) is linear
+
+
+@needs_gcc
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_our_kernel_at_any_shape_and_thread_count(lanes):
+    rng = random.Random(lanes)
+    for rows in (*range(20), 131):
+        torch.set_num_threads(rng.choice([1, 3]))
+        inputs, outputs = rng.randint(1, 200), 32 * rng.randint(1, 5)
+        weight, bias = torch.randn(outputs, inputs).bfloat16().float(), torch.randn(outputs)
+        x = torch.randn(inputs, rows).T  # not contiguous
+        layer = Prefetching(weight, bias, lanes)
+        expected = F.linear(x.double(), weight.double(), bias.double()).float()
+        torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=1e-5)
+        assert layer(x[-1:]).equal(layer(x)[-1:])  # a row rounds the same alone as among others
+
+
+@needs_gcc
+def test_our_kernel_takes_only_what_it_can_read():
+    layer = Prefetching(torch.ones(32, 8), None)
+    for x in (torch.ones(2, 7), torch.ones(2, 8).half(), torch.ones(2, 8, device="meta")):
+        with pytest.raises(RuntimeError, match="float32 rows of 8"):
+            layer(x)
+    assert not Prefetching.holds(torch.ones(33, 8))
+
+
+@pytest.mark.parametrize("compiler", ["false", "true", "no-such-compiler", "'"])
+def test_with_no_working_compiler_torchs_kernels_stand_in(compiler, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(kernel, "build", kernel.build.__wrapped__)
+    monkeypatch.setattr(packing, "works", packing.works.__wrapped__)
+    linear, x = torch.nn.Linear(256, 256).bfloat16().float(), torch.randn(3, 256)
+    packed = packing.pack(linear)
+    assert not isinstance(packed, Prefetching)
+    torch.testing.assert_close(packed(x), linear(x), atol=1e-5, rtol=0)
