@@ -1,12 +1,16 @@
 """The drafter: DFlash (arXiv 2602.06036) and DFlare (arXiv 2606.02091).
 
-The drafter fills in a block [anchor, MASK, …, MASK] in one pass. It never reads the text. It reads
-the target's hidden states of the text, which enter every layer as extra keys and values. It has no
-embedding and no head, but borrows the target's, frozen.
+The drafter fills in a block [anchor, MASK, …, MASK] in one pass, where the anchor is the text's
+newest token. It never reads the earlier tokens. It reads the target's features of them, which enter
+every layer as extra keys and values: its *context*. It has no embedding and no head, but borrows
+the target's, frozen.
 
 DFlare differs in two places here, marked `flare`, and in one in the loss (train.py).
 
-Shapes, beyond model.py's: B block length, A anchors, D draft layers.
+    python train.py --drafter dflash   # or dflare
+
+Shapes, beyond model.py's: B block length, A blocks in a pass (1 when decoding), D draft layers.
+Here S counts the context's keys only, so a pass attends over S + A·B.
 """
 
 from collections.abc import Callable
@@ -28,7 +32,7 @@ class DrafterConfig(StackConfig):
     block: int  # B: the anchor and B - 1 drafts
     taps: tuple[int, ...]  # the target layers whose outputs the drafter reads
     mask_id: int
-    target_layers: int
+    target_layers: int  # the target's depth, which is checked on loading
 
 
 def spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
@@ -40,6 +44,31 @@ def spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
     if count == 1:
         return ((first + last + 1) // 2,)
     return tuple(round(first + i * (last - first) / (count - 1)) for i in range(count))
+
+
+def sees(anchor: Tensor, query: Tensor, key: Tensor, S: int, B: int) -> Tensor:
+    """The drafter's mask (DFlash §4.2), for a query whose block is anchored at position `anchor`.
+
+    Keys are [context | block 1 | block 2 | …]. A block sees the context strictly before its anchor,
+    which the target has not read yet, and all of itself, in both directions:
+
+                   context      block 1   block 2
+                  0 1 2 3 4     2 m m     4 m m
+        block 1   x x . . .     x x x     . . .      anchor at 2
+        block 2   x x x x .     . . .     x x x      anchor at 4
+
+    Training puts many blocks through one pass. Decoding is the same with one block.
+    """
+    before_anchor = key < anchor
+    own_block = (key >= S) & ((key - S) // B == query // B)
+    return before_anchor | own_block
+
+
+def block_mask(positions: Tensor, S: int, B: int) -> Tensor:
+    """`sees` for every query and key, (b, A·B, S + A·B), given the anchors' positions (b, A)."""
+    query = torch.arange(positions.shape[1] * B, device=positions.device)[:, None]
+    key = torch.arange(S + positions.shape[1] * B, device=positions.device)
+    return sees(positions[:, query // B], query, key, S, B)
 
 
 class InjectedAttention(nn.Module):
@@ -63,7 +92,8 @@ class InjectedAttention(nn.Module):
             self.v_proj_target = nn.Linear(H, g * d, bias=False)
 
     def heads(self, projection: nn.Module, x: Tensor) -> Tensor:
-        y = projection(x).to(x.dtype)  # under autocast, norms and RoPE stay in float32
+        """Projects x (b, N, H), and splits it into heads."""
+        y = projection(x).to(x.dtype)  # mixed precision gives bfloat16, too coarse for RoPE
         return y.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # (b, heads, N, d)
 
     def inject(self, z: Tensor, rotate: Rotary) -> KeysValues:
@@ -73,11 +103,12 @@ class InjectedAttention(nn.Module):
         return rotate(self.k_norm(k)), v
 
     def forward(self, u: Tensor, context: KeysValues, rotate: Rotary, attend: Attend) -> Tensor:
-        q = rotate(self.q_norm(self.heads(self.q_proj, u)))
+        q = rotate(self.q_norm(self.heads(self.q_proj, u)))  # (b, h, A·B, d)
         k = rotate(self.k_norm(self.heads(self.k_proj, u)))
         v = self.heads(self.v_proj, u)
-        y = attend(q, torch.cat([context[0], k], 2), torch.cat([context[1], v], 2))
-        return self.o_proj(y.transpose(1, 2).flatten(2))  # (b, A·B, H)
+        context_k, context_v = context
+        k, v = torch.cat([context_k, k], 2), torch.cat([context_v, v], 2)  # (b, g, S + A·B, d)
+        return self.o_proj(attend(q, k, v).transpose(1, 2).flatten(2))  # (b, A·B, H)
 
 
 class Drafter(nn.Module):
@@ -85,9 +116,11 @@ class Drafter(nn.Module):
         super().__init__()
         self.config = config
         H, T, D = config.width, len(config.taps), config.layers
-        if config.flare:  # each draft layer starts out leaning on one tap, early on early
-            leaning = torch.arange(T) == torch.arange(D)[:, None] * T // D
-            self.layer_fusion_weights = nn.Parameter(2.0 * leaning)  # (D, T)
+        if config.flare:  # layer i starts by favouring tap i·T/D, so early layers read early taps
+            weights = torch.zeros(D, T)
+            for i in range(D):
+                weights[i, i * T // D] = 2.0
+            self.layer_fusion_weights = nn.Parameter(weights)
         else:
             self.fc = nn.Linear(T * H, H, bias=False)
         self.hidden_norm = nn.RMSNorm(H, config.norm_eps)
@@ -97,8 +130,8 @@ class Drafter(nn.Module):
     def fuse(self, features: Tensor) -> list[Tensor]:
         """From the taps h_1 … h_T, (b, S, T, H), to each draft layer's context z, (b, S, H)."""
         if self.config.flare:  # DFlare: z_i = RMSNorm(Σ_j softmax(W[i])_j h_j), one for each layer
-            shares = self.layer_fusion_weights.softmax(-1).expand(*features.shape[:2], -1, -1)
-            mixed = shares @ features  # (b, S, D, T) @ (b, S, T, H)
+            shares = self.layer_fusion_weights.softmax(-1)  # (D, T)
+            mixed = shares.expand(*features.shape[:2], -1, -1) @ features  # (b, S, D, H)
             return list(self.hidden_norm(mixed.to(features.dtype)).unbind(2))
         # DFlash §4.1: z = RMSNorm(W_fc [h_1; …; h_T]), the same for every layer
         z = self.hidden_norm(self.fc(features.flatten(2)).to(features.dtype))
@@ -130,27 +163,4 @@ class Drafter(nn.Module):
         rotate = Rotary(config, (positions[..., None] + slots).flatten(1), x.dtype)
         for layer, keys_values in zip(self.layers, context, strict=True):
             x = layer(x, keys_values, rotate, attend)
-        return self.norm(x).unflatten(1, (-1, config.block))[:, :, 1:]
-
-
-def sees(anchor: Tensor, query: Tensor, key: Tensor, S: int, B: int) -> Tensor:
-    """The drafter's mask (DFlash §4.2), for a query whose block is anchored at position `anchor`.
-
-    Keys are [context | block 1 | block 2 | …]. A block sees the context strictly before its anchor,
-    which the target has not read yet, and all of itself, in both directions:
-
-                   context      block 1   block 2
-                  0 1 2 3 4     2 m m     4 m m
-        block 1   x x . . .     x x x     . . .      anchor at 2
-        block 2   x x x x .     . . .     x x x      anchor at 4
-
-    Training puts many blocks through one pass. Decoding is the same with one block.
-    """
-    return (key < anchor) | ((key >= S) & ((key - S) // B == query // B))
-
-
-def block_mask(positions: Tensor, S: int, B: int) -> Tensor:
-    """`sees` for every query and key, (b, A·B, S + A·B), given the anchors' positions (b, A)."""
-    query = torch.arange(positions.shape[1] * B, device=positions.device)[:, None]
-    key = torch.arange(S + positions.shape[1] * B, device=positions.device)
-    return sees(positions[:, query // B], query, key, S, B)
+        return self.norm(x).unflatten(1, (-1, config.block))[:, :, 1:]  # all but the anchors

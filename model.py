@@ -3,6 +3,10 @@
 One forward serves prefill, plain decoding, verification and training. What differs between them
 is the positions and the mask. The drafter (drafter.py, next) is built from the same parts.
 
+A *tap* is a layer whose output the drafter reads. Those outputs are the text's *features*.
+
+    python sample.py --drafter none --prompt "..."   # the target by itself
+
 Shapes: b batch, N new tokens, S keys, H width, T taps, h query heads, g key heads, d head width.
 """
 
@@ -23,6 +27,12 @@ class Llama3Scaling:
     low_freq_factor: float
     high_freq_factor: float
     original_max_position_embeddings: float
+
+    def stretch(self, frequencies: Tensor) -> Tensor:
+        turns = frequencies * self.original_max_position_embeddings / (2 * math.pi)
+        low, high = self.low_freq_factor, self.high_freq_factor
+        kept = ((turns - low) / (high - low)).clamp(0, 1)
+        return frequencies * (kept + (1 - kept) / self.factor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,22 +66,23 @@ class Rotary:
     def __init__(self, config: StackConfig, positions: Tensor, dtype: torch.dtype) -> None:
         steps = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
         frequencies = 1 / config.rope_theta**steps
-        if scaling := config.rope_scaling:
-            turns = frequencies * scaling.original_max_position_embeddings / (2 * math.pi)
-            low, high = scaling.low_freq_factor, scaling.high_freq_factor
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
-        angles = (positions[..., None] * frequencies).unsqueeze(-3)  # (1, N, d/2): for any head
+        if config.rope_scaling:
+            frequencies = config.rope_scaling.stretch(frequencies)
+        angles = (positions[..., None] * frequencies).unsqueeze(-3)  # (…, 1, N, d/2): for any head
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        # The halves (x1, x2) of a head become (x1, x2)·(cos, cos) + (x2, x1)·(-sin, sin).
         self.cos, self.sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        # The halves (x1, x2) of a head become (x1 cos - x2 sin, x2 cos + x1 sin).
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+        swapped = x.roll(x.shape[-1] // 2, -1)  # (x2, x1)
+        return torch.addcmul(x * self.cos, swapped, self.sin)
 
 
 class Mask:
-    """Attention in which token i sees key j where `visible[..., i, j]`. Also made once a pass."""
+    """Attention in which token i sees key j where `visible[..., i, j]`. Also made once a pass.
+
+    Calling it gives softmax(q kᵀ / √d + bias) v, where the bias is 0 if visible, and else -inf.
+    """
 
     def __init__(self, config: StackConfig, visible: Tensor, dtype: torch.dtype) -> None:
         # Query heads that share a key head attend as one head with more rows, so that the keys
@@ -81,15 +92,16 @@ class Mask:
         self.bias = bias.view(-1, 1, *bias.shape[-2:])  # (b, 1, h/g·N, S)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        b, h, N, d = q.shape
-        y = F.scaled_dot_product_attention(q.reshape(b, k.shape[1], -1, d), k, v, self.bias)
-        return y.reshape(b, h, N, d)
+        b, h, N, d = q.shape  # k and v are (b, g, S, d)
+        grouped = q.reshape(b, k.shape[1], -1, d)  # (b, g, h/g·N, d)
+        return F.scaled_dot_product_attention(grouped, k, v, self.bias).reshape(b, h, N, d)
 
 
 class Cache:
-    """Keys and values, allocated once. Row i belongs to position i of the text.
+    """Keys and values, allocated once. Their dtype and device are those of `like`.
 
-    Nothing is ever erased: rows past the text's length are hidden by the mask, then overwritten.
+    Row i holds position i of the accepted text, and drafts wait in the rows after it. Nothing is
+    ever erased: rows past the text's length are hidden by the mask, and later overwritten.
     """
 
     def __init__(self, config: StackConfig, capacity: int, like: Tensor, batch: int = 1) -> None:
@@ -107,6 +119,7 @@ class Cache:
         return keys.narrow(2, 0, length), values.narrow(2, 0, length)  # (b, g, S, d)
 
     def move(self, source: Tensor, rows: Tensor) -> None:
+        """Copies the rows `source` to `rows`, to close the gaps that rejected drafts leave."""
         self.store.index_copy_(-2, rows, self.store.index_select(-2, source))
 
 
@@ -140,7 +153,8 @@ class Attention(nn.Module):
     def __init__(self, config: TargetConfig, index: int) -> None:
         super().__init__()
         h, g, d = config.heads, config.kv_heads, config.head_dim
-        self.index, self.heads, self.qk_norm = index, (h, g), config.qk_norm
+        self.index = index  # of its layer, and so of its part of the cache
+        self.heads, self.qk_norm = (h, g), config.qk_norm
         self.qkv_proj = nn.Linear(config.width, (h + 2 * g) * d, bias=config.qkv_bias)
         self.o_proj = nn.Linear(h * d, config.width, bias=False)
         if config.qk_norm:
@@ -148,15 +162,16 @@ class Attention(nn.Module):
             self.k_norm = nn.RMSNorm(d, config.norm_eps)
 
     def forward(self, x: Tensor, at: Pass) -> Tensor:
-        (b, N, _), (h, g) = x.shape, self.heads
+        b, N, _ = x.shape
+        h, g = self.heads
         qkv = self.qkv_proj(x).view(b, N, h + 2 * g, -1).transpose(1, 2)  # (b, h + 2g, N, d)
-        qk, v = qkv.split_with_sizes((h + g, g), 1)
+        qk, v = qkv.split_with_sizes((h + g, g), 1)  # q and k stay together, for one RoPE call
         if self.qk_norm:
             qk = torch.cat([self.q_norm(qk[:, :h]), self.k_norm(qk[:, h:])], 1)
-        q, k = at.rotate(qk).split_with_sizes((h, g), 1)
+        q, k = at.rotate(qk).split_with_sizes((h, g), 1)  # (b, h, N, d), (b, g, N, d)
         if at.cache:
             at.cache.write(self.index, at.rows, k, v)
-            k, v = at.cache.read(self.index, at.keys)
+            k, v = at.cache.read(self.index, at.keys)  # the earlier tokens', and these
         return self.o_proj(at.attend(q, k, v).transpose(1, 2).flatten(2))  # (b, N, H)
 
 
@@ -170,8 +185,8 @@ class Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.width, config.norm_eps)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, *context: object) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), *context)
+    def forward(self, x: Tensor, *attention_args: object) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), *attention_args)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -202,15 +217,17 @@ class Target(nn.Module):
         """
         x = self.embed_tokens(tokens)
         rows = positions[:1] + torch.arange(tokens.shape[1], device=tokens.device)
-        rotate, attend = Rotary(self.config, positions, x.dtype), Mask(self.config, mask, x.dtype)
+        rotate = Rotary(self.config, positions, x.dtype)
+        attend = Mask(self.config, mask, x.dtype)
         at = Pass(rotate, attend, cache, rows, mask.shape[-1])
         tapped = {}
         for index, layer in enumerate(self.layers):
             x = layer(x, at)
             if index in taps:
                 tapped[index] = x  # DFlash §4.1: a layer's output, before any final norm
-        features = torch.stack([tapped[i] for i in taps], 2) if taps else x[:, :, None][:, :, :0]
-        return self.norm(x), features
+        if not taps:
+            return self.norm(x), x.new_empty(*tokens.shape, 0, x.shape[-1])  # T = 0
+        return self.norm(x), torch.stack([tapped[i] for i in taps], 2)
 
 
 def causal(start: int, end: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -52,7 +52,7 @@ class Printer:
         text = self.stream.push((token for token in tokens if token not in self.stop_ids), last)
         text = harmless(text) if self.terminal else text
         text = GREEN + text + RESET if drafted and text and self.colour else text
-        print(text, end="\n" * last, flush=True)
+        print(text, end="\n" if last else "", flush=True)
 
     def __call__(self, gained: Round) -> None:
         self.write(gained.tokens[: gained.drafted], drafted=True)
@@ -68,10 +68,11 @@ def trace(tokenizer: Tokenizer, gained: Round) -> None:
     if not gained.draft:
         return note(f"no draft: the target says {show(gained.tokens)}")
     lines = [f"anchor   {show(gained.draft[:1])}"]
-    paths: list[list[int]] = [[]]
+    paths: list[list[int]] = [[]]  # for each node, the drafts from the anchor down to it
     for token, parent in zip(gained.draft[1:], gained.parents[1:], strict=True):
         paths.append([*paths[parent], token])
-    lines += [f"  draft  {show(path)}" for i, path in enumerate(paths) if i not in gained.parents]
+    leaves = [path for node, path in enumerate(paths) if node not in gained.parents]
+    lines += [f"  draft  {show(path)}" for path in leaves]
     lines.append(f"  target {show(gained.tokens)}")
     lines.append(f"  kept   {gained.drafted} drafted, gaining {len(gained.tokens)}")
     note("\n".join(lines))
@@ -86,17 +87,28 @@ def read_input(flags: SampleFlags) -> list[Prompt]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """With --paper, this comes down to:
+
+        decoder = Decoder(target, Proposer(target, drafter), sampler)
+        for gained in decoder.generate(prompt, max_new_tokens):
+            print(tokenizer.decode(gained.tokens), end="")
+
+    Without it, trees.TreeProposer takes the place of Proposer. The verifier is the same.
+    """
     flags = parse(SampleFlags, __doc__, argv)
-    texts, setup = read_input(flags), Setup.of(flags)
-    prompts, tokenizer = setup.encode(texts), setup.chat.tokenizer
-    engine = setup.load(max(map(len, prompts)) + flags.max_new_tokens)
-    decoder = warm_up(engine.default(flags.paper, flags.tree_size), min(map(len, prompts)))
-    stop_ids = engine.target.config.stop_ids
+    texts = read_input(flags)
+    setup = Setup.of(flags)  # finds the drafter, its target, and their tokenizer
+    prompts = setup.encode(texts)
+    engine = setup.load(max(map(len, prompts)) + flags.max_new_tokens)  # reads the weights
+    decoder = engine.default(flags.paper, flags.tree_size)  # a speculative.Decoder
+    warm_up(decoder, min(map(len, prompts)))  # so that the cost of first calls is not timed
+    tokenizer, stop_ids = setup.chat.tokenizer, engine.target.config.stop_ids
 
     jobs = (prompt for prompt in prompts for _ in range(flags.num_samples))
     for index, prompt in enumerate(jobs):
         room = setup.room(prompt, flags.max_new_tokens)
         rounds = decoder.generate(prompt, room, flags.seed, index)
+        # `measure` runs the rounds, times them, and hands each to its second argument.
         if flags.json or flags.trace:
             result = measure(rounds, partial(trace, tokenizer) if flags.trace else None)
             text = tokenizer.decode(token for token in result.token_ids if token not in stop_ids)
@@ -106,9 +118,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             printer = Printer(tokenizer, stop_ids)
             result = measure(rounds, printer)
             printer.write([], last=True)
-        full = ", and the context is full" * (len(prompt) + len(result.token_ids) == setup.context)
         figures = f"{speed([result]):.1f} tokens/s, τ {tau([result]):.2f}"
-        note(f"[{len(result.token_ids)} tokens, {figures}{full}]")
+        if len(prompt) + len(result.token_ids) == setup.context:
+            figures += ", and the context is full"
+        note(f"[{len(result.token_ids)} tokens, {figures}]")
 
 
 if __name__ == "__main__":

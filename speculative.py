@@ -2,8 +2,15 @@
 
 Time per token = (draft time + verify time) / τ, where τ is the mean of the tokens gained a round.
 
-The anchor is the newest token: the target has chosen it, but not yet read it. `length` counts the
-tokens before it, which are exactly the valid rows of the target's cache and of the drafter's.
+    python sample.py --paper --trace --prompt "..."   # prints every round
+
+The anchor is the newest token: the target has chosen it, but not yet read it. Three tensors recur:
+
+    text    (capacity,)  the tokens so far
+    length  (1,)         how many precede the anchor: exactly the valid rows of the target's cache
+    keys    (S,)         arange(S), the cache rows that a step attends over; keys[:N] is arange(N)
+
+They stay on the device, and no shape depends on what is accepted, so a step can be compiled whole.
 
 Why the output is exactly the target's
 --------------------------------------
@@ -36,17 +43,24 @@ PREFILL_CHUNK = 512  # a long prompt is read in pieces, so that its mask stays s
 class Draft(NamedTuple):
     """N tokens to verify. The first is the anchor, and each other follows its parent.
 
-    The papers' draft is a chain, with parents 0, 0, 1, 2, …. Branches come free (trees.py).
+    The papers' draft is a chain. The same code verifies a tree, so it is written for one:
+
+                  a chain                 a tree
+        node      0   1    2    3         0   1    2    3        on ─ the ─ mat
+        tokens    on  the  mat  and       on  the  mat  a         └── a
+        parents   0   0    1    2         0   0    1    0
+
+    The anchor is its own parent, and a parent comes before its children.
     """
 
     tokens: Tensor  # (N,)
     parents: Tensor  # (N,)
-    finite: Tensor  # false if the drafter overflowed, which verification would otherwise hide
+    finite: Tensor  # (), for a warning: a drafter that overflows gives the right text, slowly
 
 
 @dataclass
 class Round:
-    tokens: list[int]  # what the round gained: the accepted drafts, then one more from the target
+    tokens: list[int]  # the accepted drafts, then the target's own, unless the answer ends first
     drafted: int = 0  # how many of them were drafts
     draft: list[int] = field(default_factory=list)  # all that was verified, from the anchor on
     parents: list[int] = field(default_factory=list)
@@ -58,7 +72,8 @@ class Proposer:
 
     def __init__(self, target: Target, drafter: Drafter) -> None:
         self.target, self.drafter = target, drafter
-        self.size, self.taps = drafter.config.block, drafter.config.taps  # the most it proposes
+        self.size = drafter.config.block  # the most that it proposes, the anchor included
+        self.taps = drafter.config.taps
 
     def allocate(self, capacity: int) -> None:
         self.cache = Cache(self.drafter.config, capacity, self.drafter.norm.weight)
@@ -70,15 +85,18 @@ class Proposer:
 
     def fill_block(self, text: Tensor, length: Tensor, keys: Tensor) -> Tensor:
         """The drafter's hidden states (B - 1, H). The block's own keys and values are not kept."""
-        config, S, position = self.drafter.config, keys.shape[0], length[None]
+        config, S = self.drafter.config, keys.shape[0]
+        position = length[None]  # (1, 1): one text, one block
         context = [self.cache.read(layer, S) for layer in range(config.layers)]
         attend = Mask(config, block_mask(position, S, config.block), self.drafter.norm.weight.dtype)
-        return self.drafter(self.target, text[position], position, context, attend)[0, 0]
+        hidden = self.drafter(self.target, text[position], position, context, attend)
+        return hidden[0, 0]  # of (1, 1, B - 1, H)
 
     def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
         hidden = self.fill_block(text, length, keys)
-        best, tokens = self.target.lm_head(hidden.to(self.target.norm.weight.dtype)).max(-1)
-        parents = (keys[: self.size] - 1).clamp(min=0)
+        logits = self.target.lm_head(hidden.to(self.target.norm.weight.dtype))  # (B - 1, vocab)
+        best, tokens = logits.max(-1)
+        parents = (keys[: self.size] - 1).clamp(min=0)  # 0, 0, 1, 2, …: a chain
         return Draft(torch.cat([text[length], tokens]), parents, best.isfinite().all())
 
     def worth_drafting(self, last: Round | None) -> bool:
@@ -90,8 +108,9 @@ def ancestry(parents: Tensor) -> Tensor:
     """(N, N): true where j is i or leads to it. For a chain, this is the causal triangle."""
     nodes = torch.arange(len(parents), device=parents.device)
     reach = nodes[:, None] == nodes
-    for _ in range((len(parents) - 1).bit_length()):  # each step doubles the distance covered
-        reach, parents = reach | reach[parents], parents[parents]
+    for _ in range((len(parents) - 1).bit_length()):
+        reach = reach | reach[parents]  # add all that the parent reaches,
+        parents = parents[parents]  # and then look twice as far: log2(N) steps cover any depth
     return reach
 
 
@@ -102,20 +121,24 @@ def accept(draft: Draft, ancestors: Tensor, choices: Tensor) -> tuple[Tensor, Te
 
         draft     on   the  mat  and          the anchor is "on"
         choices   the  mat  .    it           "and" is not ".", so the round gains "the mat ."
+
+    For a chain it is this loop, without the loop's reads from the device:
+
+        count = 1
+        while count < N and draft.tokens[count] == choices[count - 1]:
+            count += 1
     """
-    wrong = draft.tokens != choices[draft.parents]
-    right_so_far = ~(ancestors & wrong)[:, 1:].any(1)
-    count, last = (ancestors.sum(1) * right_so_far).max(0, keepdim=True)
-    on_path = ancestors[last][0]
+    wrong = draft.tokens != choices[draft.parents]  # (N,), and meaningless at the anchor
+    right_so_far = ~(ancestors & wrong)[:, 1:].any(1)  # (N,) no miss on the way, the anchor aside
+    path_lengths = ancestors.sum(1) * right_so_far  # (N,), 0 after a miss
+    count, last = path_lengths.max(0, keepdim=True)
+    on_path = ancestors[last][0]  # (N,)
+    # nonzero() would have a varying shape. A stable sort puts the path first, and in order.
     return on_path.int().argsort(descending=True, stable=True), count
 
 
 class Decoder:
-    """Decodes one text at a time, of up to `capacity` tokens. With no proposer, plainly.
-
-    The steps keep their state on the device and have fixed shapes, so they can be compiled whole.
-    `keys` is arange(S), for an S that covers the text and the draft.
-    """
+    """Decodes one text at a time, of up to `capacity` tokens. With no proposer, plainly."""
 
     def __init__(
         self,
@@ -124,9 +147,11 @@ class Decoder:
         sampler: Sampler | None = None,
         capacity: int = 2048,
     ) -> None:
-        self.target, self.proposer, self.sampler = target, proposer, replace(sampler or Sampler())
+        self.target, self.proposer = target, proposer
+        self.sampler = replace(sampler or Sampler())  # a copy, as it will hold this decoder's noise
         self.size, self.taps = (proposer.size, proposer.taps) if proposer else (1, ())
-        like, rows = target.norm.weight, capacity + self.size  # the last draft may pass the end
+        like = target.norm.weight  # for its dtype and device
+        rows = capacity + self.size  # the last draft may pass the end
         self.capacity, self.device = capacity, like.device
         self.cache = Cache(target.config, rows, like)
         self.text = torch.zeros(rows, dtype=torch.long, device=like.device)
@@ -136,19 +161,23 @@ class Decoder:
             proposer.allocate(rows)
 
     def choose(self, hidden: Tensor, positions: Tensor) -> Tensor:
-        """The target's own token after each of the positions."""
+        """The target's own token after each of the positions: the argmax of its logits, or of
+        logits / temperature + Gumbel noise, which is a sample from their softmax."""
         return self.sampler(self.target.lm_head(hidden), positions + 1)
 
     def prefill(self, prompt: Sequence[int]) -> Tensor:
-        self.text.zero_()[: len(prompt)] = torch.tensor(prompt)
+        """Reads the prompt, and returns the first anchor."""
+        self.text.zero_()
+        self.text[: len(prompt)] = torch.tensor(prompt)
         for start in range(0, len(prompt), PREFILL_CHUNK):
             positions, mask = causal(start, min(start + PREFILL_CHUNK, len(prompt)), self.device)
             tokens = self.text[None, positions]
             hidden, features = self.target(tokens, positions, mask, self.cache, self.taps)
             if self.proposer:
                 self.proposer.observe(features, positions)
+        anchor = self.choose(hidden[0, -1:], positions[-1:])
         self.length.fill_(len(prompt))
-        self.text[self.length] = anchor = self.choose(hidden[0, -1:], positions[-1:])
+        self.text[self.length] = anchor
         return anchor
 
     def plain_step(self, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -156,8 +185,9 @@ class Decoder:
         position = self.length.clone()
         tokens, mask = self.text[None, position], keys <= position[None]
         hidden, features = self.target(tokens, position, mask, self.cache, self.taps)
+        anchor = self.choose(hidden[0], position)
         self.length += 1
-        self.text[self.length] = anchor = self.choose(hidden[0], position)
+        self.text[self.length] = anchor
         return anchor, features
 
     def speculative_step(self, keys: Tensor) -> Tensor:
@@ -166,34 +196,40 @@ class Decoder:
         # 1. Draft.
         draft = self.proposer.propose(self.text, self.length, keys)
         N = len(draft.tokens)
-        rows, ancestors = self.length + keys[:N], ancestry(draft.parents)
+        rows = self.length + keys[:N]  # (N,) a cache row for each node
+        ancestors = ancestry(draft.parents)  # (N, N)
 
         # 2. Verify, in one pass. A token sees the text before the anchor, and its own ancestors.
-        #              cache     draft
-        #    anchor    x x x     x . . .
-        #    draft 1   x x x     x x . .
-        #    draft 2   x x x     x x x .
-        positions = self.length + ancestors.sum(1) - 1
-        mask = (keys < self.length).repeat(N, 1).index_copy(1, rows, ancestors)
+        #           cache     on the mat  a     depth
+        #    on     x x x     x   .   .   .     0
+        #    the    x x x     x   x   .   .     1
+        #    mat    x x x     x   x   x   .     2
+        #    a      x x x     x   .   .   x     1       a branch; a chain has the causal triangle
+        positions = self.length + ancestors.sum(1) - 1  # the anchor's + depth; in a chain, `rows`
+        mask = (keys < self.length).repeat(N, 1).index_copy(1, rows, ancestors)  # (N, S)
         hidden, features = self.target(draft.tokens[None], positions, mask, self.cache, self.taps)
         choices = self.choose(hidden[0], positions)
 
         # 3. Accept. The last choice on the path, which matched no draft, is the next anchor.
         path, count = accept(draft, ancestors, choices)
-        self.text[rows + 1] = choices[path]
+        self.text[rows + 1] = choices[path]  # all N, for a fixed shape; the first `count` matter
 
         # 4. Line up the path's cache rows and features. The rest is dropped by not counting it.
-        self.cache.move(rows[path], rows)
+        self.cache.move(rows[path], rows)  # in a chain, nothing moves
         self.proposer.observe(features[:, path], rows)
         self.length += count
         return torch.stack(
             [choices[path], draft.tokens, draft.parents, count.expand(N), draft.finite.expand(N)]
-        )
+        )  # (5, N)
 
     def rounds(self, length: int) -> Iterator[Round]:
-        """Rounds without end, after a prefill of `length` tokens."""
+        """Rounds without end, after a prefill of `length` tokens.
+
+        Beyond the papers, a proposer may skip rounds that would not pay (pace.py). The features of
+        those plain steps wait in `unseen`, and enter its context together before its next draft.
+        """
         last = None
-        unseen: list[Tensor] = []  # the features of plain steps, which wait for the next draft
+        unseen: list[Tensor] = []
         while True:
             keys = torch.arange(length + self.size, device=self.device)
             if self.proposer and self.proposer.worth_drafting(last):
@@ -219,14 +255,20 @@ class Decoder:
         """
         if not prompt or len(prompt) + max_new_tokens > self.capacity:
             raise ValueError(f"need a prompt, and {self.capacity} tokens at most with the answer")
-        length, end = len(prompt), len(prompt) + max_new_tokens
-        self.sampler.start(seed, index, length)
-        rounds = self.rounds(length)
-        while length < end:
-            self.sampler.draw_until(length + self.size)
-            gained = Round(self.prefill(prompt).tolist()) if length == len(prompt) else next(rounds)
-            stops = [i + 1 for i, t in enumerate(gained.tokens) if t in self.target.config.stop_ids]
-            gained.tokens = gained.tokens[: min([end - length, *stops])]
+        written, end = len(prompt), len(prompt) + max_new_tokens
+        self.sampler.start(seed, index, written)
+        rounds = self.rounds(len(prompt))
+        while written < end:
+            self.sampler.draw_until(written + self.size)  # noise for every position within reach
+            if written == len(prompt):
+                gained = Round(self.prefill(prompt).tolist())
+            else:
+                gained = next(rounds)
+            # A round may run past a stop token or the limit, and is cut there.
+            stops = [i for i, t in enumerate(gained.tokens) if t in self.target.config.stop_ids]
+            if stops:
+                end = min(end, written + stops[0] + 1)
+            gained.tokens = gained.tokens[: end - written]
             gained.drafted = min(gained.drafted, len(gained.tokens))
-            length = end if stops else length + len(gained.tokens)
+            written += len(gained.tokens)
             yield gained

@@ -29,14 +29,21 @@ WARM_UP, CLIP = 0.04, 1.0  # DFlash A.1
 
 def slot_weights(block: int, flare: bool, progress: Tensor) -> Tensor:
     """DFlash Eq. 4: w_k = exp(-(k - 1) / γ). An early miss wastes every later slot."""
-    gamma = progress.new_full((), 7.0 if block == 16 else block / 2)  # 7, 5, 4 for B = 16, 10, 8
-    if flare:  # DFlare masters the early slots first, and then turns to the later ones
+    # The paper has γ = 7, 5 and 4 for B = 16, 10 and 8. For other lengths, B / 2 is our choice.
+    gamma = progress.new_full((), 7.0 if block == 16 else block / 2)
+    if flare:  # the early slots first, and then the later ones: at B = 16, γ goes from 4.5 to 9.5
         gamma = gamma * (0.64 + (1.36 - 0.64) * progress)
     return torch.exp(-torch.arange(block - 1, device=progress.device) / gamma)
 
 
 class DraftLoss(nn.Module):
-    """Many blocks of each sample, at random anchors, in one masked pass."""
+    """Many blocks of each sample, at random anchors, in one masked pass. A batch holds:
+
+    tokens    (b, S)        prompts and the target's responses, padded
+    lengths   (b,)          their lengths
+    features  (b, S, T, H)  the target's taps, kept from when it wrote them
+    anchors   (b, A)        random positions in the responses
+    """
 
     def __init__(self, target: Target, drafter: Drafter, extras: Extras) -> None:
         super().__init__()
@@ -48,25 +55,35 @@ class DraftLoss(nn.Module):
 
     def forward(self, batch: Batch, progress: Tensor) -> tuple[Tensor, Tensor]:
         """The weighted sum of the slots' losses, and the sum of the weights."""
-        (target,), config = self.frozen, self.drafter.config
+        (target,) = self.frozen
+        config = self.drafter.config
         S, device = batch.tokens.shape[1], batch.tokens.device
 
         # The true blocks: each anchor, and the B - 1 tokens that the target wrote after it.
         positions = batch.anchors[..., None] + torch.arange(config.block, device=device)
-        blocks = batch.tokens.gather(1, positions.clamp(max=S - 1).flatten(1)).view_as(positions)
+        within = positions.clamp(max=S - 1).flatten(1)  # (b, A·B)
+        blocks = batch.tokens.gather(1, within).view_as(positions)  # (b, A, B)
         labels = blocks[..., 1:]  # (b, A, B - 1)
-        in_response = positions[..., 1:] < batch.lengths[:, None, None]
+        in_response = positions[..., 1:] < batch.lengths[:, None, None]  # past it, no weight
         weights = self.slot_weights(progress) * in_response
 
         # The drafter is given the anchors alone, and the features of the text before each.
+        # The mask is drafter.sees: dense, or through FlexAttention where it is large.
         context = self.drafter.inject(batch.features, torch.arange(S, device=device))
         attend = block_attention(config, batch.anchors, S, self.drafter.norm.weight.dtype)
-        hidden = self.drafter(target, blocks[..., 0], batch.anchors, context, attend)
+        hidden = self.drafter(
+            target, blocks[..., 0], batch.anchors, context, attend
+        )  # (b, A, B-1, H)
 
+        # Beyond the papers, only some tokens may be `scored`: the frequent ones, the batch's, and a
+        # random few that stand for all the rest. `log_counts` says for how many.
         head = target.lm_head.weight
-        if batch.scored is not None:  # beyond the papers: a draft vocabulary's rows of the head
-            head, labels = head[batch.scored], torch.searchsorted(batch.scored, labels.contiguous())
-        losses = cross_entropy(hidden, head, batch.log_counts, labels)
+        if batch.scored is not None:
+            head = head[batch.scored]
+            labels = torch.searchsorted(batch.scored, labels.contiguous())  # ids become its rows
+
+        # F.cross_entropy(hidden @ head.T + log_counts, labels), in chunks that fit in memory.
+        losses = cross_entropy(hidden, head, batch.log_counts, labels)  # (b, A, B - 1)
         if self.extras.head:  # beyond the papers: the same again, knowing the previous token
             corrected = self.extras.head(hidden, target.embed_tokens(blocks[..., :-1]))
             losses = losses + cross_entropy(corrected, head, batch.log_counts, labels)
@@ -74,7 +91,7 @@ class DraftLoss(nn.Module):
 
 
 def schedule(progress: float) -> float:
-    """The share of the peak learning rate: a linear warm-up, then a cosine down to zero."""
+    """The share of the peak learning rate: a linear warm-up from 5%, then a cosine down to zero."""
     if progress < WARM_UP:
         return max(progress / WARM_UP, 0.05)
     return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
@@ -88,10 +105,11 @@ def fit(
     `batches(step)` gives this process's parts of a step's batch, each with whether it is the
     last. `training` keeps the budget, and logs and saves as it goes.
     """
-    world, optimizer = training.world, training.optimizer
-    parameters = list(training.model.parameters())
-    model = world.share(torch.compile(training.model) if runtime.compile else training.model)
-    for progress in training:
+    world = training.world  # torchrun's processes; with just one, its methods do nothing
+    optimizer, parameters = training.optimizer, list(training.model.parameters())
+    model = torch.compile(training.model) if runtime.compile else training.model
+    model = world.share(model)  # DistributedDataParallel
+    for progress in training:  # the share of the budget that is spent, from 0 to exactly 1
         optimizer.zero_grad()
         totals = torch.zeros(2, device=runtime.device)
         for part, last in batches(training.step):
@@ -105,8 +123,11 @@ def fit(
         loss, weight = world.sum(totals)
         for parameter in parameters:
             if parameter.grad is not None:
-                parameter.grad *= world.size / weight
+                parameter.grad *= world.size / weight  # the processes' mean becomes their sum
         norm = nn.utils.clip_grad_norm_(parameters, CLIP)
+
+        # This logs, saves, and stops on Ctrl-C. It comes before the update, so that only weights
+        # which have just given a finite loss are saved. The last pass is for that check alone.
         training.record(*torch.stack([loss / weight, norm]).tolist())  # the step's one wait
         if progress >= 1:
             return
@@ -116,15 +137,15 @@ def fit(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    job = Job(parse(TrainFlags, __doc__, argv))
+    job = Job(parse(TrainFlags, __doc__, argv))  # checks the flags, and claims the folder
     if pretraining := job.pretraining():  # only for --target scratch, and only once
         fit(pretraining.run, pretraining.batches, job.runtime)
         pretraining.finish()
     target = job.load_target()
     drafter, extras, batches = job.prepare(target)  # the target writes the data here
-    training = job.run(DraftLoss(target, drafter, extras))
+    training = job.run(DraftLoss(target, drafter, extras))  # adds an optimiser and a budget
     fit(training, batches, job.runtime)
-    job.report(training)
+    job.report(training)  # τ and the speed-up, from decoding held-out prompts
 
 
 if __name__ == "__main__":
