@@ -25,10 +25,10 @@ LANES = {"AVX512": 16, "AVX2": 8}  # floats in a vector register; any other proc
 def build(lanes: int) -> Callable[..., None]:
     source, compiler = Path(__file__).with_name("kernel.c"), os.environ.get("CC") or "cc"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        library = Path(folder, "kernel.so")
-        command = [*shlex.split(f"{compiler} {FLAGS} -DLANES={lanes}"), source, "-o", library]
+        library = os.path.join(folder, "kernel.so")
+        command = [*shlex.split(f"{compiler} {FLAGS} -DLANES={lanes}"), str(source), "-o", library]
         subprocess.run(command, check=True, capture_output=True, timeout=60)
-        linear = ctypes.CDLL(str(library)).linear
+        linear = ctypes.CDLL(library).linear
     linear.argtypes = [*[ctypes.c_void_p] * 3, *[ctypes.c_long] * 3, ctypes.c_int]
     linear.restype = None
     return linear
