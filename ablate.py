@@ -88,12 +88,16 @@ class AblateFlags(CommonFlags):
     target: str = flag("scratch", "a hub name, a folder, or scratch")
     rows: Sequence[str] = flag((), "(default: all)", nargs="+", metavar="NAME", choices=tuple(ROWS))
     seeds: int = flag(3, "runs of each row, with seeds from --seed on", COUNT)
-    steps: int = flag(300, "for each run", COUNT)
+    steps: int = flag(200, "for each run", COUNT)
     samples: int = flag(1024, "to train on", COUNT)
     held_out: int = flag(64, "samples to measure τ on", number(int, 1, 2**16))
     out: str = flag("out/ablations", "where results are kept", metavar="DIR")
     data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
     json: bool = flag(False, "print JSON lines")
+
+    def names(self) -> list[str]:
+        """The rows asked for, and dflash, with which each is compared."""
+        return [name for name in ROWS if name in (*(self.rows or ROWS), "dflash")]
 
 
 class TextOnly(Batches):
@@ -129,7 +133,8 @@ class Experiment:
 
         source = Source(self.target, self.chat, None, recipe.response_tokens, recipe.length)
         self.key, count = source.key(), flags.held_out + flags.samples
-        taps = sorted({tap for v, _ in ROWS.values() for tap in spread_taps(config.layers, v.taps)})
+        counts = {ROWS[name][0].taps for name in flags.names() if ROWS[name][0].features}
+        taps = sorted({tap for count in counts for tap in spread_taps(config.layers, count)})
         limit, data = recipe.feature_gb * 1e9, Path(flags.data) / self.key
         shards = prepare(source, data, taps, limit, World(), count)
         add_features(self.target, shards, taps, limit, math.inf)
@@ -214,9 +219,8 @@ def table(rows: list[dict[str, Any]]) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(AblateFlags, __doc__, argv)
     experiment, seeds = Experiment(flags), range(flags.seed, flags.seed + flags.seeds)
-    names = [name for name in ROWS if name in (*(flags.rows or ROWS), "dflash")]
-    taus = {name: [experiment.tau(name, seed) for seed in seeds] for name in names}
-    rows = [summary(name, taus[name], taus["dflash"]) for name in names]
+    taus = {name: [experiment.tau(name, seed) for seed in seeds] for name in flags.names()}
+    rows = [summary(name, taus[name], taus["dflash"]) for name in taus]
     print("\n".join(map(json.dumps, rows)) if flags.json else table(rows))
 
 
