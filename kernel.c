@@ -9,7 +9,8 @@
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef unsigned pairs __attribute__((vector_size(4 * LANES), aligned(4)));
 
-enum { ROWS = 6 };  // of x at a time: their 12 sums and the weights fill AVX2's 16 registers
+// Rows of x at a time. Two sums each, and the weights, fill AVX2's 16 registers or AVX-512's 32.
+enum { ROWS = LANES == 16 ? 12 : 6 };
 
 // `rows` rows of x times one panel. It is inlined for each count, so that the sums are registers.
 static inline __attribute__((always_inline)) void tile(
@@ -21,13 +22,13 @@ static inline __attribute__((always_inline)) void tile(
     for (long k = 0; k < K; k++) {
         __builtin_prefetch(ahead + k * pace);  // past the end of w, this does nothing
         floats first = (floats)(panel[k] << 16), second = (floats)(panel[k] & 0xffff0000);
-        #pragma GCC unroll 6
+        #pragma GCC unroll 12
         for (int i = 0; i < rows; i++) {
             low[i] += x[i * K + k] * first;
             high[i] += x[i * K + k] * second;
         }
     }
-    #pragma GCC unroll 6
+    #pragma GCC unroll 12
     for (int i = 0; i < rows; i++) {
         *(floats *)(y + i * N) = low[i];
         *(floats *)(y + i * N + LANES) = high[i];
@@ -43,9 +44,10 @@ void linear(const float *x, const pairs *w, float *y, long M, long K, long N, in
             // One tile fetches just ahead of itself. Several share the fetching of the next panel.
             const pairs *panel = w + n * K, *ahead = panel + (tiles == 1 ? 128 : K + K * t / tiles);
             long pace = (sizeof(pairs) + tiles - 1) / tiles;
-            #define TILE(count) if (rows == count) \
+            #define TILE(count) if (count <= ROWS && rows == count) \
                 tile(count, x + m * K, panel, y + m * N + n * 2 * LANES, K, N, (char *)ahead, pace)
             TILE(1); TILE(2); TILE(3); TILE(4); TILE(5); TILE(6);
+            TILE(7); TILE(8); TILE(9); TILE(10); TILE(11); TILE(12);
         }
     }
 }
