@@ -51,3 +51,15 @@ void linear(const float *x, const pairs *w, float *y, long M, long K, long N, in
         }
     }
 }
+
+// RMSNorm of M rows. In torch it is several calls, each of which outlasts all of this arithmetic.
+void norm(const float *x, const float *gain, float *y, long M, long K, float eps) {
+    for (long m = 0; m < M; m++, x += K, y += K) {
+        float squares = 0;
+        #pragma omp simd reduction(+ : squares)
+        for (long k = 0; k < K; k++) squares += x[k] * x[k];
+        float scale = 1 / __builtin_sqrtf(squares / K + eps);
+        #pragma omp simd
+        for (long k = 0; k < K; k++) y[k] = x[k] * scale * gain[k];
+    }
+}

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kernel import Prefetching
+from kernel import Norm, Prefetching
 from model import Layer
 
 SMALLEST = 2**16  # weights; below this, a call's overhead outweighs the product
@@ -146,7 +146,8 @@ def trim_calls(module: nn.Module, in_layer: bool = False) -> None:
     in_layer |= isinstance(module, Layer)
     for name, child in module.named_children():
         if isinstance(child, nn.RMSNorm):
-            setattr(module, name, child := LeanNorm(child))
+            in_c = child.weight.dtype is torch.float32 and works(Prefetching)
+            setattr(module, name, child := Norm(child) if in_c else LeanNorm(child))
         trim_calls(child, in_layer)
         if in_layer:  # the drafter's attention has a second method, so that stays a module
             vars(module)[name] = child if hasattr(child, "inject") else child.forward

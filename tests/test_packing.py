@@ -45,6 +45,23 @@ def test_our_kernel_at_any_shape_and_thread_count(lanes):
         assert layer(x[-1:]).equal(layer(x)[-1:])  # a row rounds the same alone as among others
 
 
+@pytest.mark.parametrize("kind", [packing.LeanNorm, pytest.param(kernel.Norm, marks=needs_gcc)])
+@pytest.mark.parametrize("width", [1, 7, 64, 577])
+def test_a_quicker_norm_is_torchs(kind, width):
+    norm = torch.nn.RMSNorm(width, 1e-5).requires_grad_(False)
+    norm.weight.normal_()
+    x = (torch.randn(2, width, 4) * torch.tensor([0, 1e-3, 1, 1e4])).mT  # not contiguous
+    torch.testing.assert_close(kind(norm)(x), norm(x))
+
+
+def test_copies_in_huge_pages_keep_their_values(monkeypatch):
+    monkeypatch.setattr(kernel, "SLAB", 4096)
+    monkeypatch.setattr(kernel, "slabs", [])
+    originals = [torch.randn(32, n).bfloat16().T for n in (1, 31, 32, 1, 200, 64, 3)]
+    copies = [kernel.in_huge_pages(x) for x in originals]
+    assert all(c.is_contiguous() and c.equal(x) for c, x in zip(copies, originals, strict=True))
+
+
 @needs_gcc
 def test_our_kernel_takes_only_what_it_can_read():
     layer = Prefetching(torch.ones(32, 8), None)
