@@ -26,6 +26,7 @@ from runtime import Runtime
 from weights import check_shapes, fill, in_dtype, read_index, read_tensor, stored_tensors
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BUNDLED = Path(__file__).parent / "bundled"  # a drafter for it
 VERSION = 1
 EXTRAS = "extras.tensors"  # safetensors, by another name: vLLM loads every *.safetensors it finds
 HUB_FILES = ("*.json", "chat_template.jinja", "model*.safetensors", "mask_embedding.pt", EXTRAS)
@@ -40,10 +41,12 @@ class Origin:
 
 
 def find_folder(name: str) -> Path:
-    """A local folder, or else a model on the Hugging Face hub, downloaded if need be."""
+    """A local folder, the bundled drafter, or a model on the hub, downloaded if need be."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         return path
+    if name == "bundled":
+        return BUNDLED
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or path.exists() or path.parts[0] == "out":
         raise UserError(
             f"{name!r} is not a folder. Give a model's folder, or a hub name (org/model)."

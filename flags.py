@@ -81,7 +81,9 @@ class CommonFlags:
 class DecodingFlags(CommonFlags):
     target: str | None = flag(None, "a hub name, a folder or scratch (default: the drafter's)")
     drafter: str | None = flag(
-        None, "a hub name, a folder, dflare, dflash or none (default: the newest under ./out)"
+        None,
+        "a hub name, a folder, dflare, dflash, bundled or none "
+        "(default: the newest under ./out, or else the bundled one)",
     )
     temperature: float = flag(0.0, "0 is greedy", number(float, 0, 1000))
     top_k: int = flag(0, "sample from the K likeliest tokens; 0 for all", COUNT_OR_ZERO)

@@ -21,7 +21,12 @@ class PackageHook(BuildHookInterface):
             "__init__.py": '"""DFlash and DFlare speculative decoding."""\n',
             "__main__.py": "from nanodflash.cli import main\n\nmain()\n",
         }
-        for path in (*scripts, *root.glob("data/*.py"), root / "data/openings.txt"):
+        for path in (
+            *scripts,
+            *root.glob("data/*.py"),
+            root / "data/openings.txt",
+            root / "kernel.c",
+        ):
             text = path.read_text(encoding="utf-8")
             text = re.sub(rf"(?m)^( *from )(({names})(\.\w+)? import )", r"\1nanodflash.\2", text)
             text = re.sub(rf"(?m)^( *)(import ({names}))$", r"\1from nanodflash \2", text)
@@ -30,6 +35,7 @@ class PackageHook(BuildHookInterface):
             (copy := Path(self.staging.name, name)).parent.mkdir(exist_ok=True)
             copy.write_text(text, encoding="utf-8")
             build_data["force_include"][str(copy)] = f"nanodflash/{name}"
+        build_data["force_include"][str(root / "bundled")] = "nanodflash/bundled"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.staging.cleanup()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from chat import Chat, Prompt
 from checkpoint import (
+    BUNDLED,
     DEFAULT_TARGET,
     Origin,
     find_folder,
@@ -49,12 +50,15 @@ def trained_drafters(target: str | None = None, kind: str | None = None) -> list
 
 
 def find_drafter(name: str | None, target: str | None) -> Path | None:
+    """A drafter that the user has trained takes precedence over the bundled one."""
     if name == "none":
         return None
     if name not in (None, "dflare", "dflash"):
         return find_folder(str(name))
     if found := trained_drafters(target, name):
         return found[0]
+    if name != "dflash" and target in (None, DEFAULT_TARGET):
+        return BUNDLED
     missing = f"no {name or 'trained'} drafter {f'for {target} ' if target else ''}under ./out"
     train = (
         f"{command('train')} --drafter {name or 'dflare'}{f' --target {target}' if target else ''}"
@@ -111,15 +115,7 @@ class Setup:
         )
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        encoded = []
-        for prompt in prompts:
-            encoded.append(ids := self.chat.encode(prompt))
-            if len(ids) >= self.context:
-                raise UserError(
-                    f"{prompt.source} has {len(ids)} tokens, and the context of {self.name} holds "
-                    f"{self.context}, the answer included. Shorten it."
-                )
-        return encoded
+        return [self.chat.encode_within(prompt, self.context) for prompt in prompts]
 
     def room(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         """An answer ends where the context does."""
@@ -133,13 +129,10 @@ class Setup:
                 self.drafter, read_target_config(self.chat.folder), runtime
             )
         target = load_target(self.chat.folder, runtime)
-        kind = (
-            f"{self.drafter} ({'DFlare' if drafter.config.flare else 'DFlash'})"
-            if drafter
-            else "none"
-        )
-        note(f"target {self.name}, drafter {kind}, on {runtime}")
-        capacity = max(2, min(capacity, self.context))  # the warm-up decodes at position 1
+        which = "bundled" if self.drafter == BUNDLED else self.drafter or "none"
+        kind = f" ({'DFlare' if drafter.config.flare else 'DFlash'})" if drafter else ""
+        note(f"target {self.name}, drafter {which}{kind}, on {runtime}")
+        capacity = min(capacity, self.context)
         return Engine(
             runtime, target, drafter, extras, flags.sampler(), capacity, flags.recalibrate
         )

@@ -38,7 +38,7 @@ class TrainFlags(CommonFlags):
     steps: int | None = flag(None, "train for this many steps instead", COUNT_OR_ZERO)
     samples: int | None = flag(None, "samples to prepare (default: as time allows)", number(int, 2))
     paper: bool = flag(False, "the papers' training: AdamW, Eq. 4, full vocabulary, no extra head")
-    init: str | None = flag(None, "start from this drafter, a hub name or a folder")
+    init: str | None = flag(None, "start from this drafter: a hub name, a folder, or bundled")
     resume: bool = flag(False, "go on with the run in --out")
     layers: int = flag(None, "the drafter's depth", number(int, 1, 64))
     taps: int = flag(None, "target layers read (default: 5 for DFlash, 9 for DFlare)", COUNT)

@@ -1,9 +1,10 @@
 #!/bin/sh
 # Sets up .venv beside this file, if need be, and then:
 #
-#   ./run.sh demo [train.py's flags]   trains a DFlare drafter, and samples with it
-#   ./run.sh test [pytest's flags]     runs the tests
-#   ./run.sh tools                     only installs the test, lint and build tools
+#   ./run.sh sample [sample.py's flags]   answers a prompt, with no training
+#   ./run.sh demo [train.py's flags]      trains a DFlare drafter, and samples with it
+#   ./run.sh test [pytest's flags]        runs the tests, in two processes
+#   ./run.sh tools                        only installs the test, lint and build tools
 #
 # PYTHON names the interpreter (3.11 or later). TORCH names the torch to install, by default the
 # one that the figures in docs/ were measured with.
@@ -32,24 +33,30 @@ END
     cp pyproject.toml ".venv/installed-$1"
 }
 
+prompt="Write a Python function that checks whether a number is prime."
 what=${1:-}
 [ $# -eq 0 ] || shift
 case $what in
+sample)
+    set_up run
+    [ $# -gt 0 ] || set -- --prompt "$prompt"
+    .venv/bin/python sample.py "$@"
+    ;;
 demo)
     set_up run
     [ ! -d out/dflare ] || set -- --resume "$@"
     .venv/bin/python train.py --drafter dflare "$@"
-    .venv/bin/python sample.py --prompt "Write a Python function that checks whether a number is prime."
+    .venv/bin/python sample.py --prompt "$prompt"
     ;;
 test)
     set_up dev
-    .venv/bin/python -m pytest "$@"
+    .venv/bin/python -m pytest -n 2 --dist worksteal "$@"
     ;;
 tools)
     set_up dev
     ;;
 *)
-    echo "error: say what to run: ./run.sh demo, or ./run.sh test" >&2
+    echo "error: say what to run: ./run.sh sample, ./run.sh demo or ./run.sh test" >&2
     exit 2
     ;;
 esac

@@ -152,6 +152,7 @@ def test_the_benchmark_shows_where_an_answer_parts(cli, monkeypatch):
         (("sample", "--prompt", "a", "--device", "cuda:99"), "--device"),
         (("sample", "--prompt", "a", "--drafter", "dflash"), "train.py --drafter dflash"),
         (("sample", "--prompt", "a", "--drafter", "./nowhere"), "not a folder"),
+        (("ablate", "--rows", "eagle"), "--rows"),
         (("sample", "--prompt", "a", "--drafter", REFERENCE / "dflash"), "--target"),
         (("sample", "--prompt", "a", "--drafter", REFERENCE / "target"), "pass it as --target"),
         (

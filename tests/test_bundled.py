@@ -1,0 +1,62 @@
+"""The drafter that comes with the project, and the pictures that are drawn from its runs."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import REFERENCE, ROOT
+
+import figures
+from checkpoint import BUNDLED
+from errors import UserError
+from locate import find_drafter
+from tokenizer import Tokenizer
+
+
+def test_with_no_training_it_drafts_well_and_changes_nothing(cli, smol):
+    command = ("sample", "--prompt", "Write a Python function that reverses a string.", "--json")
+    drafted = cli(*command, "--max-new-tokens", 32, "--tree-size", 6)
+    plain = cli(*command, "--max-new-tokens", 32, "--drafter", "none")
+    assert "drafter bundled (DFlare)" in drafted.err
+    found = json.loads(drafted.out)
+    assert found["token_ids"] == json.loads(plain.out)["token_ids"]
+    assert sum(found["accepted"]) / len(found["accepted"]) > 2
+
+
+def test_it_is_small():
+    assert 0 < sum(path.stat().st_size for path in BUNDLED.iterdir()) <= 16_000_000
+
+
+def test_it_stands_in_only_until_the_user_trains_one():
+    assert find_drafter(None, None) == find_drafter("dflare", None) == BUNDLED
+    assert find_drafter(None, str(REFERENCE / "target")) is None
+    shutil.copytree(BUNDLED, "out/mine")
+    assert find_drafter(None, None) == find_drafter("dflare", None) == Path("out/mine")
+    assert find_drafter("bundled", None) == BUNDLED
+
+
+def test_the_manuals_pictures_are_drawn_from_the_recorded_runs(smol):
+    pytest.importorskip("matplotlib")
+    figures.main(["--out", "pictures"])
+    drawn = {path.name: path.read_bytes() for path in Path("pictures").iterdir()}
+    assert drawn.keys() == {path.name for path in (ROOT / "docs/figures").iterdir()}
+    assert all(data.startswith(b"\x89PNG") for data in drawn.values())
+
+
+def test_an_answer_is_cut_into_its_rounds():
+    tokenizer = Tokenizer(REFERENCE / "target")
+    ids = [token for letter in "abcdef" for token in tokenizer.encode(letter)]
+    found = list(figures.pieces({"token_ids": ids, "accepted": [3, 2]}, tokenizer))
+    assert found == list(zip("abcdef", [0, 1, 1, 1, 2, 2], [1, 0, 0, 1, 0, 1], strict=True))
+
+
+@pytest.mark.parametrize(
+    "text", ["", "text", "[1]", "{}", '{"accepted": 3}', '{"accepted": [NaN]}']
+)
+def test_a_file_that_is_no_record_is_named(text):
+    Path("run.jsonl").write_text(text, encoding="utf-8")
+    with pytest.raises(UserError, match="run.jsonl is not what sample.py"):
+        figures.read_records(
+            Path("run.jsonl"), "sample.py", accepted=figures.list_of(figures.is_count)
+        )
