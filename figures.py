@@ -129,7 +129,7 @@ def slots(axes: Axes, rows: list[Record]) -> None:
 def fusion(axes: Axes, folder: Path) -> None:
     taps = read_drafter_config(folder, flare=True).taps
     shares = read_tensor(read_index(folder), "layer_fusion_weights").float().softmax(-1)
-    axes.imshow(shares, cmap="Blues", vmin=0, aspect="auto")
+    axes.imshow(shares.numpy(), cmap="Blues", vmin=0, aspect="auto")
     for layer, row in enumerate(shares.tolist()):
         for tap, share in enumerate(row):
             colour = "white" if share > 0.6 * shares.max() else "black"
@@ -143,7 +143,7 @@ def fusion(axes: Axes, folder: Path) -> None:
 def mask(axes: Axes, anchors: Sequence[int] = (3, 5, 8), S: int = 10, B: int = 4) -> None:
     visible = block_mask(torch.tensor([anchors]), S, B)[0]
     kinds = visible * (1 + (torch.arange(visible.shape[1]) >= S))
-    axes.pcolormesh(kinds, cmap="GnBu", vmin=-0.2, vmax=2.4, edgecolors="white")
+    axes.pcolormesh(kinds.numpy(), cmap="GnBu", vmin=-0.2, vmax=2.4, edgecolors="white")
     labels = [label for anchor in anchors for label in (str(anchor), *"m" * (B - 1))]
     axes.set_xticks(torch.arange(S + len(labels)) + 0.5, [*map(str, range(S)), *labels])
     axes.set_yticks(torch.arange(len(labels)) + 0.5, labels)
@@ -151,6 +151,7 @@ def mask(axes: Axes, anchors: Sequence[int] = (3, 5, 8), S: int = 10, B: int = 4
     axes.set(ylabel="queries: anchors and masks", ylim=(len(labels), 0), aspect="equal")
     axes.set_xlabel("keys: the target's features (left), and the blocks (right)")
     axes.set_title("A block sees the context before its anchor, and itself")
+    axes.figure.set_size_inches(6, 3.9)
 
 
 def draw(picture: Callable[[Axes], None], path: Path) -> None:

@@ -7,17 +7,21 @@ import shlex
 import pytest
 from helpers import ROOT
 
+from ablate import AblateFlags
 from bench import BenchFlags
+from figures import FigureFlags
 from flags import parse
 from gpu_check import CheckFlags
 from recipe import TrainFlags
 from sample import SampleFlags
 
 PAGES = {
-    path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    path: path.read_text(encoding="utf-8")
+    for path in (ROOT / "README.md", ROOT / "bundled/README.md", *ROOT.glob("docs/*.md"))
 }
 TEXT = "\n".join(PAGES.values()).replace("\\\n", " ")
 FLAGS = {"train": TrainFlags, "sample": SampleFlags, "bench": BenchFlags, "gpu_check": CheckFlags}
+FLAGS |= {"ablate": AblateFlags, "figures": FigureFlags}
 
 
 def test_every_command_parses():
@@ -43,7 +47,7 @@ def test_every_name_exists():
         assert (ROOT / name).exists() if name.endswith(".py") else pkgutil.resolve_name(name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_every_link_leads_somewhere(page):
     assert "@@" not in PAGES[page]
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
