@@ -94,7 +94,7 @@ def _time_step(
     flags, runtime, config = plan.flags, plan.runtime, drafter.config
     scored = torch.arange(min(config.vocab_size, flags.vocabulary + 2 * RANDOM_TOKENS))
     with torch.random.fork_rng([]):
-        extras = Extras(config) if flags.paper else Extras(config, scored, flags.head_width)
+        extras = Extras(config) if flags.paper else Extras(config, scored, flags.head_width, True)
         features = torch.randn(b, 1, len(config.taps), config.width).bfloat16()
     loss = make_loss(target, copy.deepcopy(drafter), extras).to(runtime.device).requires_grad_()
     optimizer = make_optimizer(loss, flags.lr, muon=not flags.paper)

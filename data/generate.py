@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from chat import Chat
-from data.openings import draw_opening
+from data.openings import _words, draw_opening
 from model import Cache, Target, causal
 from sampler import on_host
 
@@ -52,12 +52,15 @@ class Row:
             self.prompt_length = len(self.tokens)
 
 
-def self_prompted(chat: Chat, index: int, response_tokens: int, length: int) -> Row:
+def self_prompted(
+    chat: Chat, index: int, response_tokens: int, length: int, wide: bool = False
+) -> Row:
     """Sample number `index`, whose prompt the target will write. It depends on nothing else."""
     rng, encode = random.Random(index), chat.tokenizer.encode
     if chat.template:
         before, after = chat.frame()
-        tokens, closing, most = encode(before + draw_opening(rng)), encode(after), PROMPT_TOKENS
+        opening = draw_opening(rng, _words(chat.tokenizer) if wide else ())
+        tokens, closing, most = encode(before + opening), encode(after), PROMPT_TOKENS
     else:
         tokens, closing, most = chat.tokenizer.prefix + encode("\n"), [], BASE_PROMPT_TOKENS
     chat.check([*tokens, *closing], "the chat template")

@@ -40,7 +40,9 @@ class Source:
     prompts: list[Prompt] | None  # None: the target writes its own
     response_tokens: int
     length: int  # of prompt and response together
-    first: int = 0  # where its self-written samples begin, among all that the target could write
+    # Where its self-written samples begin, among all that the target could write. Only long runs
+    # and warm starts begin past 0, and theirs come from the wide openings.
+    first: int = 0
 
     def __post_init__(self) -> None:
         if self.prompts:  # a run that has time for only some of the file should see all kinds
@@ -49,7 +51,7 @@ class Source:
     def key(self) -> str:
         """Names the data's folder, so that it is never reused for anything else."""
         chat, digest = self.chat, hashlib.sha256(self.identity)
-        prompts: Any = read_openings()
+        prompts: Any = read_openings(bool(self.first))
         if self.prompts:
             prompts = [[*p.messages, p.tools] if p.tools else p.messages for p in self.prompts]
         template = (chat.source, chat.names, chat.system, chat.thinking)
@@ -92,7 +94,8 @@ class Source:
             tokens = self.chat.encode(self.prompts[index])
             row = Row(tokens, min(self.response_tokens, self.length - len(tokens)), len(tokens))
         else:
-            row = self_prompted(self.chat, self.first + index, self.response_tokens, self.length)
+            sizes, wide = (self.response_tokens, self.length), bool(self.first)
+            row = self_prompted(self.chat, self.first + index, *sizes, wide)
         if row.response_tokens < 1:
             raise UserError(f"--length {self.length} leaves no room for a response. Raise it.")
         return row

@@ -195,3 +195,15 @@ def test_a_warm_start_draws_samples_that_it_has_not_seen(cli, monkeypatch):
     shutil.rmtree("out/data")
     cli("train", "--resume", "--out", "b", "--steps", 4)
     assert set().union(*steps) == seen[1]
+
+
+def test_long_runs_draw_openings_that_seldom_repeat(smol):
+    chat = Chat(smol)
+
+    def openings(first):
+        writer = Source(None, chat, None, 16, 256, first)
+        return [chat.tokenizer.decode(writer.row(i).tokens) for i in range(1000)]
+
+    narrow, wide = openings(0), openings(2**32)
+    assert len(set(wide)) > 1.5 * len(set(narrow)) and wide == openings(2**32)
+    assert not any({*"{|}"} & {*text.removeprefix(chat.frame()[0])} for text in wide)
