@@ -288,15 +288,19 @@ def load_drafter(folder: Path, target: TargetConfig, runtime: Runtime) -> tuple[
     return drafter.eval(), extras.to(like)
 
 
+def _extras_version(tensors: dict[str, Tensor]) -> int:
+    return 2 if "head.gate" in tensors else VERSION  # 2 adds the head that reads lookup
+
+
 def load_extras(path: Path, config: DrafterConfig) -> Extras:
     if not path.exists():
         return Extras(config)
     tensors, notes = read_tensors(path)
-    check_version(notes.get("version"), VERSION, path)
+    check_version(notes.get("version"), _extras_version(tensors), path)
     vocabulary = tensors.get("vocabulary")
     try:
         head_width = len(tensors["head.up.weight"]) if "head.up.weight" in tensors else 0
-        extras = Extras(config, vocabulary, head_width)
+        extras = Extras(config, vocabulary, head_width, "head.gate" in tensors)
         extras.load_state_dict(tensors)
         if vocabulary is not None:
             torch.zeros(config.vocab_size).index_select(0, vocabulary)  # every id is a token
@@ -312,7 +316,7 @@ def drafter_files(
     files = {}
     if state := extras.state_dict():
         state = {name: t.to(dtype) if t.is_floating_point() else t for name, t in state.items()}
-        files[EXTRAS] = tensor_file(state, {"version": VERSION})
+        files[EXTRAS] = tensor_file(state, {"version": _extras_version(state)})
     tensors = stored_tensors(drafter, drafter.config)
     edited = not all(map(_OFFICIAL.fullmatch, tensors))
     config = drafter_json(drafter.config, str(dtype).removeprefix("torch."), edited)

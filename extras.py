@@ -3,10 +3,13 @@
 Both are stored apart from the drafter, which stays a complete DFlash or DFlare without them.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import lookup
 from model import StackConfig
 
 
@@ -17,18 +20,51 @@ class PreviousTokenHead(nn.Module):
     mixes them. This corrects a slot, cheaply enough to do for each branch of a tree:
 
         h'_k = h_k + MLP([norm(h_k); norm(embedding of x_{k-1})])
+
+    One that `reads_lookup` has a third input, the embedding that lookup guesses for x_k, and says
+    how far to believe that guess: h'_k · gate / √H is added to the log-odds of lookup's share.
     """
 
-    def __init__(self, width: int, mlp_width: int) -> None:
+    def __init__(self, width: int, mlp_width: int, reads_lookup: bool = False) -> None:
         super().__init__()
-        self.up = nn.Linear(2 * width, mlp_width, bias=False)
+        self.gate = nn.Parameter(torch.zeros(width)) if reads_lookup else None
+        self.up = nn.Linear((2 + reads_lookup) * width, mlp_width, bias=False)
         self.down = nn.Linear(mlp_width, width, bias=False)
         nn.init.zeros_(self.down.weight)  # it starts by correcting nothing
 
-    def forward(self, hidden: Tensor, previous: Tensor) -> Tensor:
-        both = torch.stack([hidden, previous.to(hidden.dtype)], -2)
-        both = F.rms_norm(both, hidden.shape[-1:], eps=1e-6).flatten(-2)
-        return hidden + self.down(F.silu(self.up(both)))
+    def forward(self, hidden: Tensor, previous: Tensor, guess: Tensor | None = None) -> Tensor:
+        inputs = [hidden, previous.to(hidden.dtype)]
+        if self.gate is not None:
+            inputs.append(torch.zeros_like(hidden) if guess is None else guess.to(hidden.dtype))
+        normed = F.rms_norm(torch.stack(inputs, -2), hidden.shape[-1:], eps=1e-6).flatten(-2)
+        return hidden + self.down(F.silu(self.up(normed)))
+
+    def lean(self, corrected: Tensor) -> Tensor | None:
+        """(…, 1), for `lookup.mix`."""
+        return None if self.gate is None else corrected @ self.gate[:, None] / len(self.gate) ** 0.5
+
+
+def _head_losses(
+    head: PreviousTokenHead,
+    hidden: Tensor,  # (b, A, B - 1, H)
+    text: Tensor,  # (b, S)
+    embeddings: Tensor,  # (b, S, H), the text's
+    positions: Tensor,  # (b, A, B), where the true blocks stand in it
+    cross_entropy: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Each slot's loss after the true tokens before it. A head that reads lookup is judged on the
+    mix of the two, as a search will use it, and so spends nothing on what lookup knows."""
+    rows = torch.arange(len(text), device=text.device)[:, None, None]
+    previous = embeddings[rows, positions[..., :-1]]
+    if getattr(head, "gate", None) is None:
+        return cross_entropy(head(hidden, previous))
+    matches, weights = lookup._block_matches(text, positions), lookup.vote_weights(text, False)
+    guess = lookup._guess(matches.flatten(1, 2), embeddings.to(hidden.dtype), weights)
+    corrected = head(hidden, previous, guess.view_as(hidden))
+    shares, trust = lookup._shares(matches, weights, head.lean(corrected))
+    right = text[:, None, None] == text[rows, positions[..., 1:], None]  # (b, A, B - 1, S)
+    mixed = (1 - trust[..., 0]) * torch.exp(-cross_entropy(corrected)) + (shares * right).sum(-1)
+    return -mixed.clamp(min=1e-30).log()
 
 
 class Extras(nn.Module):
@@ -38,8 +74,14 @@ class Extras(nn.Module):
     vocabulary: Tensor | None
 
     def __init__(
-        self, config: StackConfig, vocabulary: Tensor | None = None, head_width: int = 0
+        self,
+        config: StackConfig,
+        vocabulary: Tensor | None = None,
+        head_width: int = 0,
+        reads_lookup: bool = False,
     ) -> None:
         super().__init__()
         self.register_buffer("vocabulary", vocabulary)
-        self.head = PreviousTokenHead(config.width, head_width) if head_width else None
+        self.head = (
+            PreviousTokenHead(config.width, head_width, reads_lookup) if head_width else None
+        )

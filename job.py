@@ -45,7 +45,7 @@ from data.store import Sample, Shard, read_shard
 from drafter import Drafter, spread_taps
 from errors import UserError, command, harmless, note
 from extras import Extras
-from files import Writer, lock
+from files import Writer, lock, open_tensors
 from held_out import HeldOut
 from model import Target, TargetConfig
 from optimizer import initialise, make_optimizer
@@ -140,6 +140,13 @@ class Plan:
         self.end = self.began + self.seconds  # but for what a resumed run has had: see `begin`
         self.other_method = _train_eagle if flags.drafter == "eagle3" else None
         self.data_share = SCRATCH_DATA_SHARE if self.text else DATA_SHARE
+
+    def reads_lookup(self) -> bool:
+        """Whether a new head does: yes, unless it is to take the state of one that did not."""
+        if not (state := Path(self.flags.out, STATE)).exists():
+            return True
+        with open_tensors(state) as file:
+            return "model.extras.head.gate" in list(file.keys())
 
     @staticmethod
     def reserve(seconds: float) -> float:
@@ -411,7 +418,8 @@ def _train_eagle(plan: Plan, target: Target, fit: Callable[..., None]) -> None:
 
 
 class Job(Plan):
-    """train.py's `main` as methods, for programs that only want to put in their own loss."""
+    """train.py's `main` as methods, for programs that only want to put in their own loss. That may
+    know nothing of lookup, so a new head here does not read it."""
 
     def pretraining(self) -> scratch.Pretraining | None:
         return pretraining(self)

@@ -28,12 +28,37 @@ def extend(matches: Tensor, tokens: Tensor, context: Tensor) -> Tensor:
     return F.pad(grown, (1, -1))
 
 
-def mix(q: Tensor, matches: Tensor, columns: Tensor, weights: Tensor) -> Tensor:
+def _block_matches(text: Tensor, positions: Tensor) -> Tensor:
+    """For training, (b, A, B - 1, S): what the two above come to at each slot of the true blocks,
+    which stand at `positions` (b, A, B) in the texts (b, S)."""
+    before = F.pad(text, (LONGEST, -1), value=-1).unfold(1, LONGEST, 1)  # (b, S, LONGEST)
+    matches = text.new_zeros(())
+    for tokens in before.unbind(-1):  # farthest first, so that a difference starts the count again
+        slots = tokens.gather(1, positions.flatten(1)).view_as(positions)[..., 1:, None]
+        matches = (matches + 1) * (slots == tokens[:, None, None])
+    return matches * (torch.arange(text.shape[1], device=text.device) <= positions[..., :1, None])
+
+
+def _guess(matches: Tensor, embeddings: Tensor, weights: Tensor) -> Tensor:
+    """(W, H): the sum of the context's embeddings (S, H), each times its vote."""
+    return weights[0][matches].to(embeddings.dtype) @ embeddings
+
+
+def _shares(matches: Tensor, weights: Tensor, lean: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The probability that lookup gives each context token (W, S), and their sum (W, 1)."""
+    votes, trust = weights[0][matches], weights[1][matches.amax(-1, keepdim=True)]
+    if lean is not None:
+        trust = (trust.logit() + lean.float()).sigmoid()
+    return votes * (trust / votes.sum(-1, keepdim=True)), trust
+
+
+def mix(
+    q: Tensor, matches: Tensor, columns: Tensor, weights: Tensor, lean: Tensor | None = None
+) -> Tensor:
     """Adds the votes to the drafter's probabilities q (W, C); `columns` (S,) is where each context
-    token stands in q."""
-    votes, trust = weights[0][matches], weights[1][matches.amax(1, keepdim=True)]
-    share = votes * (trust / votes.sum(1, keepdim=True))
-    return q.addcmul(q, trust, value=-1).index_add_(1, columns, share)
+    token stands in q. `lean` (W, 1) is added to the log-odds of their share."""
+    shares, trust = _shares(matches, weights, lean)
+    return q.addcmul(q, trust, value=-1).index_add_(1, columns, shares)
 
 
 def vote_weights(like: Tensor, alone: bool) -> Tensor:
@@ -42,7 +67,7 @@ def vote_weights(like: Tensor, alone: bool) -> Tensor:
     The shares follow a maximum-likelihood fit on held-out text: beside a drafter, 13% for a match
     of one token and 67% for four. Alone, a short match is worth more.
     """
-    m = torch.arange(LONGEST + 1.0)
+    m = torch.arange(LONGEST + 1.0, device=like.device)
     trust = 0.92 * m**2 / (m**2 + (2 if alone else 6))
     # No match has a vote of almost 0, so that the votes never add up to nothing.
-    return torch.stack([(VOTE**m * (m > 0)).clamp(min=1e-30), trust]).to(like.device)
+    return torch.stack([(VOTE**m * (m > 0)).clamp(min=1e-30), trust])

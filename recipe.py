@@ -52,7 +52,7 @@ def _training_bytes(flags: TrainFlags, target: TargetConfig) -> float:
     """Roughly what a step takes on a GPU beside the target, fitted to counts on fake tensors."""
     H, Q, KV = target.width, target.heads * target.head_dim, target.kv_heads * target.head_dim
     shape = replace(target, layers=flags.layers, mlp_width=flags.mlp_width)
-    weights = _parameters(shape, False) + H * (2 * KV * flags.layers + 3 * flags.head_width)
+    weights = _parameters(shape, False) + H * (2 * KV * flags.layers + 4 * flags.head_width)
     weights += flags.taps * H * H * (flags.drafter == "dflash")
     tokens = flags.length if flags.prompts else min(flags.length, flags.response_tokens + 128)
     slots, scored = (
@@ -83,7 +83,7 @@ def with_defaults(
         "block": block,
         "mlp_width": target.mlp_width if gpu else min(target.mlp_width, 1024),
         "vocabulary": min(max(rows, 3072), 32768) if gpu else 3072,
-        "head_width": 2 * target.width if gpu else min(2 * target.width, 1024),
+        "head_width": min(2 * target.width, 3072 if gpu else 1024),
         "batch": max(processes, 16 if gpu else 8),
         "micro_batch": 2 if gpu and large else 8,
         "anchors": 64 if gpu else 16,

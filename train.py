@@ -33,7 +33,7 @@ from data.batches import Batch, draw_anchors, frequent_tokens
 from data.forecast import forecast
 from drafter import Drafter
 from errors import _when_out_of_memory, run
-from extras import Extras
+from extras import Extras, _head_losses
 from model import Target
 from optimizer import initialise, make_optimizer
 from recipe import drafter_config
@@ -110,9 +110,10 @@ class DraftLoss(nn.Module):
         losses, hits = loss_and_hits(hidden, unembedding, batch.log_counts, labels)  # (b, A, B - 1)
         accuracy = (hits & in_response).sum((0, 1)) / in_response.sum((0, 1)).clamp(min=1)
         metrics = {f"accuracy_{k}": accuracy[k - 1] for k in range(1, config.block)}
-        if self.extras.head:  # beyond the papers: hidden states that know the previous token
-            corrected = self.extras.head(hidden, target.embed_tokens(blocks[..., :-1]))
-            losses = losses + cross_entropy(corrected, unembedding, batch.log_counts, labels)
+        if head := self.extras.head:  # beyond the papers: it also knows the previous token
+            text = batch.tokens, target.embed_tokens(batch.tokens), within.view_as(positions)
+            judge = partial(cross_entropy, head=unembedding, bias=batch.log_counts, labels=labels)
+            losses = losses + _head_losses(head, hidden, *text, judge)
         total, weight = (weights * losses).sum(), weights.sum()
         return (total, weight, metrics) if self.with_metrics else (total, weight)
 
@@ -198,7 +199,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         extras = Extras(config)  # neither
     elif not extras or extras.vocabulary is None:
         vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
-        extras = Extras(config, vocabulary, flags.head_width)
+        extras = Extras(config, vocabulary, flags.head_width, plan.reads_lookup())
 
     # A step's batch: some samples, and in each response a fresh draw of anchors.
     data = job.batches(plan, target, samples, config.taps, extras)

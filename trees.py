@@ -96,9 +96,10 @@ class TreeProposer(Proposer):
         # order they are found, so a parent comes before its children.
         tokens, scores, parents = [text[length]], [self.weights.new_ones(1)], [keys[:1]]
         for slot in range(self.depth):
+            candidates.matches, candidates.lean = matches, None
             q = candidates.predict(slot, tokens[-1])
             if self.use_lookup:
-                q = lookup.mix(q, matches, candidates.columns, self.weights)
+                q = lookup.mix(q, matches, candidates.columns, self.weights, candidates.lean)
             if self.sampler and (weight := self.noise_weight()):
                 noise = self.sampler.noise
                 q = _with_noise(q, noise[(length + 1 + slot) % len(noise), candidates.ids], weight)
@@ -139,6 +140,8 @@ class Candidates:
     """
 
     paths: Tensor  # (W,) which path each of the newest tokens extends; a block has no use for it
+    matches: Tensor | None = None  # (W, S) lookup's, for the paths that `predict` is to extend
+    lean: Tensor | None = None  # (W, 1) what the head then made of them
 
     def __init__(self, proposer: TreeProposer, hidden: Tensor | None, context: Tensor) -> None:
         self.proposer, self.hidden, target = proposer, hidden, proposer.target
@@ -150,6 +153,9 @@ class Candidates:
             likely = self.full.topk(min(proposer.width, self.full.shape[1])).indices.flatten()
         else:
             likely, self.context_rows = proposer.vocabulary, target.lm_head.weight[context]
+        self.guessing = proposer.use_lookup and getattr(proposer.head, "gate", None) is not None
+        if hidden is not None and self.guessing:
+            self.embeddings = target.embed_tokens(context).to(hidden.dtype)
         self.number(likely, context)
         self.context_bias = (self.repeated[likely.shape[0] :] * -1e30).to(self.dtype)
 
@@ -168,8 +174,13 @@ class Candidates:
         if proposer.vocabulary is None:
             return self.full[slot, self.ids].masked_fill(self.repeated, 0)[None]
         h = self.hidden[slot : slot + 1]
-        if proposer.head:
-            h = proposer.head(h.expand(len(previous), -1), proposer.target.embed_tokens(previous))
+        if head := proposer.head:
+            inputs = [h.expand(len(previous), -1), proposer.target.embed_tokens(previous)]
+            if self.guessing and self.matches is not None:
+                h = head(*inputs, lookup._guess(self.matches, self.embeddings, proposer.weights))
+                self.lean = head.lean(h)
+            else:
+                h = head(*inputs)
         h = h.to(self.dtype)
         logits = proposer.frequent(h), F.linear(h, self.context_rows, self.context_bias)
         return torch.cat(logits, 1).softmax(-1, torch.float32)

@@ -45,6 +45,7 @@ typedef struct {
     Pass block;  // the drafter's layers, on [anchor, MASK, …]; its N is 0 for lookup alone
     Norm norm;
     Matrix up, down, frequent;             // the previous-token head, if any; the rows to score
+    const float *gate;                     // the head's, if it reads lookup
     const float *embedding, *unembedding;  // the target's, (vocabulary, H)
     const float *votes, *trust;            // lookup.vote_weights, or NULL for no lookup
     const float *noise;                    // the sampler's ring, (ring, vocabulary), or NULL
@@ -55,7 +56,7 @@ typedef struct {
     atomic_long levels;  // at most so many; afterwards, how many were searched
     float least_score, noise_weight, mean_boost;
     long C;  // from here on, the search's own
-    float *h, *both, *inner, *table, *q, *boost;
+    float *h, *inputs, *inner, *table, *q, *boost;
     unsigned char *matches;  // (2, W, length + 1): this level's, and the next one's
 } Search;
 
@@ -83,17 +84,30 @@ static void read_context(Search *s) {
     }
 }
 
+// lookup._guess.
+static void guess(const Search *s, float *sum, const unsigned char *match) {
+    long H = s->block.H;
+    memset(sum, 0, H * sizeof(float));
+    for (long j = 0; s->votes && j <= s->length; j++)
+        for (long k = 0; match[j] && k < H; k += LANES) {
+            floats vote = s->votes[match[j]] * load(s->embedding + s->text[j] * H + k, H - k);
+            store(sum + k, load(sum + k, H - k) + vote, H - k);
+        }
+}
+
 // extras.PreviousTokenHead, for each path, into h.
 static void correct(Worker *w, Search *s, long level) {
     long H = s->block.H, F = s->up.outputs, W = paths(s, level);
     const float *hidden = s->block.x + (level + 1) * H;
     SHARE(i, W) {
         memcpy(s->h + i * H, hidden, H * sizeof(float));
-        norm(hidden, NULL, s->both + 2 * i * H, 1, H, 1e-6f);
-        const float *previous = s->embedding + beam(s, level)[i].token * H;
-        norm(previous, NULL, s->both + (2 * i + 1) * H, 1, H, 1e-6f);
+        float *inputs = s->inputs + i * s->up.inputs;
+        memcpy(inputs, hidden, H * sizeof(float));
+        memcpy(inputs + H, s->embedding + beam(s, level)[i].token * H, H * sizeof(float));
+        if (s->gate) guess(s, inputs + 2 * H, matches(s, level, i));
+        norm(inputs, NULL, inputs, s->up.inputs / H, H, 1e-6f);
     }
-    matmul(w, s->inner, F, s->both, W, s->up, 0);
+    matmul(w, s->inner, F, s->inputs, W, s->up, 0);
     SHARE(i, W) for (long k = 0; k < F; k += LANES)
         store(s->inner + i * F + k, silu(load(s->inner + i * F + k, F - k)), F - k);
     matmul(w, s->h, H, s->inner, W, s->down, 1);
@@ -128,15 +142,20 @@ static void probabilities(Search *s, float *q, const float *logits) {
     for (long i = 0; i < groups(s->C, LANES); i++) v[i] *= scale;
 }
 
-// lookup.mix.
-static void add_votes(const Search *s, float *q, const unsigned char *match) {
+// lookup.mix, with the lean of the corrected hidden state h, if there is one.
+static void add_votes(const Search *s, float *q, const unsigned char *match, const float *h) {
     float votes = 0;
     int longest = 0;
     for (long j = 0; j <= s->length; j++)
         if (match[j]) votes += s->votes[match[j]], longest = most(longest, match[j]);
-    for (long c = 0; c < s->C; c += LANES) *(floats *)(q + c) *= 1 - s->trust[longest];
+    float trust = s->trust[longest];
+    if (h && trust > 0) {
+        float lean = dot(h, s->gate, s->block.H) / __builtin_sqrtf(s->block.H);
+        trust /= trust + (1 - trust) * exponential((floats){0} - lean)[0];
+    }
+    for (long c = 0; c < s->C; c += LANES) *(floats *)(q + c) *= 1 - trust;
     for (long j = 0; j <= s->length; j++)
-        if (match[j]) q[s->column[s->text[j]]] += s->votes[match[j]] * (s->trust[longest] / votes);
+        if (match[j]) q[s->column[s->text[j]]] += s->votes[match[j]] * (trust / votes);
 }
 
 // trees._with_noise.
@@ -176,7 +195,8 @@ static void extend(Search *s, long level) {
         if (level < slots) probabilities(s, s->q, s->table + (s->up.panels ? i : level) * s->C);
         else memset(s->q, 0, groups(s->C, LANES) * sizeof(floats));
         if (s->q[0] != s->q[0]) s->finite = 0;
-        if (s->votes) add_votes(s, s->q, matches(s, level, i));
+        const float *h = s->gate && level < slots ? s->h + i * s->block.H : NULL;
+        if (s->votes) add_votes(s, s->q, matches(s, level, i), h);
         if (s->noise) add_noise(s, s->q);
         float score = from[i].score, bar = best[W - 1].score;
         for (long c = 0; c < s->C; c++)
@@ -229,18 +249,18 @@ int propose(Search *s, int threads) {
     long H = s->block.H, W = s->W, B = s->block.N, C = s->frequent.outputs + s->length + 2 + LANES;
     for (long j = 0; j <= s->length; j++)
         if (s->text[j] < 0 || s->text[j] >= s->vocabulary) return 1;
-    float *room = malloc(sizeof(float) * (W * (3 * H + s->up.outputs) + (W + B + 2) * C));
+    float *room = malloc(sizeof(float) * (W * (4 * H + s->up.outputs) + (W + B + 2) * C));
     long *place = malloc((1 + W * s->levels) * (sizeof(long) + sizeof(Node)));
     int failed = -1;
     if ((s->matches = malloc(2 * W * (s->length + 1))) && room && place) {
-        s->h = room, s->both = s->h + W * H, s->inner = s->both + 2 * W * H;
+        s->h = room, s->inputs = s->h + W * H, s->inner = s->inputs + 3 * W * H;
         s->q = s->inner + W * s->up.outputs, s->boost = s->q + C, s->table = s->boost + C;
         s->nodes[0] = (Node){s->text[s->length], 0, 1};
         s->finite = 1;
         for (long m = 0, token = s->nodes[0].token; m < B; m++, token = s->mask_id)
             memcpy(s->block.x + m * H, s->embedding + token * H, H * sizeof(float));
         read_context(s);
-        s->block.more_room = matmul_room(W + B, 2 * H + s->up.outputs);
+        s->block.more_room = matmul_room(W + B, 3 * H + s->up.outputs);
         failed = run_pass(search, &s->block, B ? threads : 1);
         if (!failed) sort_nodes(s->nodes, 1 + W * s->levels, place);
         for (long c = s->frequent.outputs; c < s->C; c++) s->column[s->ids[c]] = -1;

@@ -36,7 +36,7 @@ from pace import Pacer
 from speculative import Draft, Proposer
 from trees import Candidates, TreeProposer
 
-WRITTEN_FOR = "a2ea27c667dbb743"
+WRITTEN_FOR = "273c5699cb81aa82"
 
 
 def mirrored() -> tuple[Callable[..., Any], ...]:
@@ -45,8 +45,8 @@ def mirrored() -> tuple[Callable[..., Any], ...]:
         *(drafter.sees, drafter.block_mask, Proposer.observe, Proposer.fill_block),
         *(TreeProposer.observe, TreeProposer.propose, TreeProposer.candidates),
         *(Candidates.__init__, Candidates.number, Candidates.predict),
-        *(lookup.match_lengths, lookup.extend, lookup.mix, trees._with_noise),
-        *(PreviousTokenHead.forward, Pacer.too_unlikely),
+        *(lookup.match_lengths, lookup.extend, lookup._guess, lookup._shares, lookup.mix),
+        *(PreviousTokenHead.forward, PreviousTokenHead.lean, trees._with_noise, Pacer.too_unlikely),
     )
 
 
@@ -55,11 +55,11 @@ CSearch = struct(
     ("block", CPass),
     ("norm", CNorm),
     ("up down frequent", CMatrix),
-    ("embedding unembedding votes trust noise text ids column nodes", c_void_p),
+    ("gate embedding unembedding votes trust noise text ids column nodes", c_void_p),
     ("length mask_id vocabulary ring longest W finite levels", c_long),
     ("least_score noise_weight mean_boost", c_float),
     ("C", c_long),
-    ("h both inner table q boost matches", c_void_p),
+    ("h inputs inner table q boost matches", c_void_p),
 )
 NODE = np.dtype([("token", "i8"), ("parent", "i8"), ("score", "f4")], align=True)
 
@@ -143,8 +143,12 @@ class FusedProposer(TreeProposer):
         if self.head and self.vocabulary is not None:
             if type(self.head) is not PreviousTokenHead:
                 raise Unfit("the previous-token head is of another class")
-            inner = getattr(self.head.up, "outputs", 0)
-            search.up = c_matrix(self.head.up, inner, 2 * H)
+            inner, gate = getattr(self.head.up, "outputs", 0), self.head.gate
+            if gate is not None:
+                if not readable(gate.detach(), H):
+                    raise Unfit("the head's gate has another shape")
+                search.gate = gate.data_ptr()
+            search.up = c_matrix(self.head.up, inner, (2 if gate is None else 3) * H)
             search.down = c_matrix(self.head.down, H, inner)
 
         g, d, inject = config.kv_heads, config.head_dim, CInjection()

@@ -115,20 +115,21 @@ def proposers(rng, kind, paced):
         fusion=rng.choice(["fc", "mix"]), own_kv=rng.random() < 0.5,
     )  # fmt: skip
     vocabulary = torch.arange(0, config.vocab_size, 3)
-    extras = with_twin(Extras(config, vocabulary, rng.randint(1, 50) * (kind == "head")))
+    head_width = rng.randint(1, 50) * kind.endswith("head")
+    extras = with_twin(Extras(config, vocabulary, head_width, kind == "lookup head"))
     drafters = with_twin(Drafter(config)) if kind != "lookup" else (None, None)
     size, use_lookup = rng.randint(2, 20), kind == "lookup" or rng.random() < 0.7
     costs = Costs(0.05, 0.01, {n: 1 + n / 100 for n in range(1, 21)})
     made = []
     parts = zip((TreeProposer, FusedProposer), targets(rng, shape), drafters, extras, strict=True)
     for make, target, drafter, more in parts:
-        more = more if kind in ("head", "vocabulary") else None
+        more = more if head_width or kind == "vocabulary" else None
         made.append(make(target, drafter, more, size, Pacer(costs) if paced else None, use_lookup))
     CPU.tune(made[1].frequent)
     return made
 
 
-@pytest.mark.parametrize("kind", ["head", "vocabulary", "published", "lookup"])
+@pytest.mark.parametrize("kind", ["head", "lookup head", "vocabulary", "published", "lookup"])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_search_in_c_finds_the_nodes_that_python_does(kind, seed, lanes, monkeypatch):
     rng, scores, choose = random.Random(f"{kind} {seed}"), [], Pacer.choose_size
@@ -351,10 +352,11 @@ print(torch.get_num_threads(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def test_a_proposers_settings_and_own_methods_are_followed():
-    pair = proposers(random.Random(8), "head", paced=False)
+    pair = proposers(random.Random(8), "lookup head", paced=False)
     decoders = [Decoder(proposer.target, proposer) for proposer in pair]
     for edit in (
         lambda p: None,
+        lambda p: p.head.gate.mul_(-30),
         lambda p: setattr(p, "use_lookup", False),
         lambda p: setattr(p, "head", None),
         lambda p: setattr(p.drafter.hidden_norm.weight, "data", -p.drafter.hidden_norm.weight),

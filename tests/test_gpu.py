@@ -182,7 +182,7 @@ def test_the_default_recipe_fits_its_card(config, gb, given, monkeypatch):
         target = Target(replace(config, layers=2)).requires_grad_(False)
         torch.set_default_dtype(torch.float32)
         scored = [] if given else [torch.arange(n := flags.vocabulary + 4096), torch.zeros(n)]
-        extras = Extras(drafting) if given else Extras(drafting, scored[0], flags.head_width)
+        extras = Extras(drafting) if given else Extras(drafting, scored[0], flags.head_width, True)
         loss = DraftLoss(target, Drafter(drafting), extras, True)
         state = [torch.zeros_like(p) for p in loss.parameters() for _ in range(1 + flags.paper)]
         ids, anchors = torch.zeros(b, S).long(), torch.zeros(b, flags.anchors).long()

@@ -13,7 +13,7 @@ from released import record
 import ablate
 import train
 from flags import parse
-from job import Job
+from job import Job, Plan
 from recipe import TrainFlags
 
 RELEASED = ROOT / "tests/released"
@@ -95,13 +95,20 @@ def test_a_stored_run_resumes_to_the_released_weights(cli, stored, reports):
     assert {key for line in log for key in line} >= {*RESULTS["keys"]["log"]}
 
 
+def test_a_stored_run_resumes_from_its_state_alone(cli, stored):
+    Path("out/dflare/extras.tensors").unlink()
+    cli("train", "--resume")
+    assert_the_released_weights("out/dflare")
+
+
 def test_stored_data_serves_a_new_run(cli, stored):
     done = cli("train", *RESULTS["train"]["flags"], "--out", "new")
     assert "reusing 4 prepared samples" in done.err
-    assert_the_released_weights("new")
+    cli("train", *RESULTS["train"]["flags"], "--out", "afresh", "--data", "other")
+    torch.testing.assert_close(weights("new"), weights("afresh"), atol=1e-2, rtol=0)
 
 
-def test_a_program_written_on_job_trains_what_train_py_does(cli, folder):
+def test_a_program_written_on_job_trains_what_train_py_does(cli, folder, monkeypatch):
     job = Job(parse(TrainFlags, None, [*RESULTS["train"]["flags"], "--device", "cpu"]))
     assert job.pretraining() is None
     target = job.load_target()
@@ -110,5 +117,6 @@ def test_a_program_written_on_job_trains_what_train_py_does(cli, folder):
     train.fit(training, batches, job.runtime)
     job.report(training)
     assert_the_released_weights("out/dflare")
+    monkeypatch.setattr(Plan, "reads_lookup", lambda plan: False)  # the one difference
     cli("train", *RESULTS["train"]["flags"], "--out", "main")
     assert same_tensors(weights("out/dflare"), weights("main"))

@@ -167,6 +167,11 @@ def test_paper_trains_nothing_beyond_the_papers(cli):
 
 def test_later_formats_are_refused(cli):
     cli("train", *TINY, "--steps", 1)
+    tensors, notes = files.read_tensors(extras := Path("out/dflare/extras.tensors"))
+    assert notes == {"version": 2}  # so that a release which knows no gate asks for an upgrade
+    files.tensor_file(tensors, {"version": 3})(extras)
+    assert "has format version 3" in cli("sample", "--prompt", "x", ok=False).err
+    files.tensor_file(tensors, notes)(extras)
     for path in ("out/dflare/state.tensors", *Path("out/data").glob("*/*.tokens")):
         tensors, notes = files.read_tensors(Path(path))
         files.tensor_file(tensors, notes | {"version": 2})(Path(path))

@@ -22,8 +22,10 @@ from helpers import (
 import engine
 import lookup
 import trees
+from extras import _head_losses
 from pace import Costs, Pacer
 from sampler import Sampler
+from scale import cross_entropy
 from speculative import Decoder, Draft, Proposer, Round, accept, ancestry
 from trees import TreeProposer
 
@@ -90,6 +92,32 @@ def test_the_tree_holds_the_most_probable_prefixes(size, with_head):
     best = sorted(every, key=probability, reverse=True)[: size - 1]
     draft = proposer.propose(decoder.text, decoder.length, keys)
     assert paths(draft.tokens.tolist(), draft.parents.tolist())[1:] == best
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_search_ranks_paths_as_the_heads_loss_does(seed):
+    """So training and decoding agree on lookup's votes, and training sees nothing of the future."""
+    target, rng = tiny_target(5), random.Random(seed)
+    drafter, prompt = tiny_drafter(target, block=4), [rng.randrange(5) for _ in range(14)]
+    extras = tiny_extras(drafter)
+    extras.vocabulary, at = torch.arange(5), torch.arange(14, 18)[None, None]
+    proposer = TreeProposer(target, drafter, extras, 14, width=25, lookup_depth=3)
+    decoder, keys = Decoder(target, proposer), torch.arange(32)
+    anchor = int(decoder.prefill(prompt))
+    hidden = proposer.fill_block(decoder.text, decoder.length, keys)[None, None]
+
+    def loss(path):
+        text = torch.tensor([[*prompt, anchor, *path, *rng.choices(range(5), k=6)]])
+
+        def judge(h):
+            return cross_entropy(h, target.lm_head.weight, None, text[None, :, 15:18])
+
+        losses = _head_losses(extras.head, hidden, text, target.embed_tokens(text), at, judge)
+        return float(losses[0, 0, : len(path)].sum())
+
+    every = [p for n in (1, 2, 3) for p in itertools.product(range(5), repeat=n)]
+    draft = proposer.propose(decoder.text, decoder.length, keys)
+    assert paths(draft.tokens.tolist(), draft.parents.tolist())[1:] == sorted(every, key=loss)[:13]
 
 
 def test_match_lengths_follow_their_definition():
