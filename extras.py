@@ -25,23 +25,33 @@ class PreviousTokenHead(nn.Module):
     how far to believe that guess: h'_k · gate / √H is added to the log-odds of lookup's share.
     """
 
+    reads_lookup = False
+
     def __init__(self, width: int, mlp_width: int, reads_lookup: bool = False) -> None:
         super().__init__()
-        self.gate = nn.Parameter(torch.zeros(width)) if reads_lookup else None
         self.up = nn.Linear((2 + reads_lookup) * width, mlp_width, bias=False)
         self.down = nn.Linear(mlp_width, width, bias=False)
         nn.init.zeros_(self.down.weight)  # it starts by correcting nothing
+        if reads_lookup:  # and by ignoring the guess, as it will go on doing if a loss gives none
+            self.reads_lookup, self.gate = True, nn.Parameter(torch.zeros(width))
+            nn.init.zeros_(self.up.weight[:, 2 * width :])
 
     def forward(self, hidden: Tensor, previous: Tensor, guess: Tensor | None = None) -> Tensor:
         inputs = [hidden, previous.to(hidden.dtype)]
-        if self.gate is not None:
+        if self.reads_lookup:
             inputs.append(torch.zeros_like(hidden) if guess is None else guess.to(hidden.dtype))
         normed = F.rms_norm(torch.stack(inputs, -2), hidden.shape[-1:], eps=1e-6).flatten(-2)
         return hidden + self.down(F.silu(self.up(normed)))
 
-    def lean(self, corrected: Tensor) -> Tensor | None:
+    def lean(self, corrected: Tensor) -> Tensor:
         """(…, 1), for `lookup.mix`."""
-        return None if self.gate is None else corrected @ self.gate[:, None] / len(self.gate) ** 0.5
+        return corrected @ self.gate[:, None] / len(self.gate) ** 0.5
+
+    def forget_lookup(self) -> None:
+        """Becomes the head that it is when it gets no guess."""
+        self.up.in_features = 2 * len(self.gate)
+        self.up.weight = nn.Parameter(self.up.weight[:, : self.up.in_features].detach().clone())
+        del self.reads_lookup, self.gate
 
 
 def _head_losses(
@@ -56,7 +66,7 @@ def _head_losses(
     mix of the two, as a search will use it, and so spends nothing on what lookup knows."""
     rows = torch.arange(len(text), device=text.device)[:, None, None]
     previous = embeddings[rows, positions[..., :-1]]
-    if getattr(head, "gate", None) is None:
+    if not getattr(head, "reads_lookup", False):
         return cross_entropy(head(hidden, previous))
     matches, weights = lookup._block_matches(text, positions), lookup.vote_weights(text, False)
     guess = lookup._guess(matches.flatten(1, 2), embeddings.to(hidden.dtype), weights)

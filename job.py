@@ -419,7 +419,7 @@ def _train_eagle(plan: Plan, target: Target, fit: Callable[..., None]) -> None:
 
 class Job(Plan):
     """train.py's `main` as methods, for programs that only want to put in their own loss. That may
-    know nothing of lookup, so a new head here does not read it."""
+    know nothing of lookup, so the head here does not read it."""
 
     def pretraining(self) -> scratch.Pretraining | None:
         return pretraining(self)
@@ -453,6 +453,8 @@ class Job(Plan):
         elif not extras or extras.vocabulary is None:
             frequent = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
             extras = Extras(config, frequent, flags.head_width)
+        elif extras.head and extras.head.reads_lookup and not Path(flags.out, STATE).exists():
+            extras.head.forget_lookup()
         nn.ModuleList([drafter, extras]).to(self.runtime.device).requires_grad_()
         track(self, target, drafter, extras, held_out)
         return drafter, extras, batches(self, target, samples, config.taps, extras)

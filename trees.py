@@ -141,6 +141,7 @@ class Candidates:
 
     paths: Tensor  # (W,) which path each of the newest tokens extends; a block has no use for it
     matches: Tensor | None = None  # (W, S) lookup's, for the paths that `predict` is to extend
+    guessing = False  # whether the head is given lookup's guess
     lean: Tensor | None = None  # (W, 1) what the head then made of them
 
     def __init__(self, proposer: TreeProposer, hidden: Tensor | None, context: Tensor) -> None:
@@ -153,7 +154,7 @@ class Candidates:
             likely = self.full.topk(min(proposer.width, self.full.shape[1])).indices.flatten()
         else:
             likely, self.context_rows = proposer.vocabulary, target.lm_head.weight[context]
-        self.guessing = proposer.use_lookup and getattr(proposer.head, "gate", None) is not None
+        self.guessing = proposer.use_lookup and getattr(proposer.head, "reads_lookup", False)
         if hidden is not None and self.guessing:
             self.embeddings = target.embed_tokens(context).to(hidden.dtype)
         self.number(likely, context)

@@ -36,7 +36,7 @@ from pace import Pacer
 from speculative import Draft, Proposer
 from trees import Candidates, TreeProposer
 
-WRITTEN_FOR = "273c5699cb81aa82"
+WRITTEN_FOR = "d58a2810c6e14611"
 
 
 def mirrored() -> tuple[Callable[..., Any], ...]:
@@ -143,12 +143,12 @@ class FusedProposer(TreeProposer):
         if self.head and self.vocabulary is not None:
             if type(self.head) is not PreviousTokenHead:
                 raise Unfit("the previous-token head is of another class")
-            inner, gate = getattr(self.head.up, "outputs", 0), self.head.gate
-            if gate is not None:
-                if not readable(gate.detach(), H):
+            inner = getattr(self.head.up, "outputs", 0)
+            if self.head.reads_lookup:
+                if not readable(self.head.gate.detach(), H):
                     raise Unfit("the head's gate has another shape")
-                search.gate = gate.data_ptr()
-            search.up = c_matrix(self.head.up, inner, (2 if gate is None else 3) * H)
+                search.gate = self.head.gate.data_ptr()
+            search.up = c_matrix(self.head.up, inner, (2 + self.head.reads_lookup) * H)
             search.down = c_matrix(self.head.down, H, inner)
 
         g, d, inject = config.kv_heads, config.head_dim, CInjection()

@@ -62,6 +62,7 @@ def tiny_eagle(target, block=4, step=2):
 def tiny_extras(drafter):
     extras = Extras(drafter.config, torch.arange(0, drafter.config.vocab_size, 2), 8, True)
     torch.nn.init.normal_(extras.head.gate)
+    extras.head.up.reset_parameters()
     torch.nn.init.normal_(extras.head.down.weight)
     return extras.to(drafter.norm.weight).requires_grad_(False)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, json_lines, same_tensors, weights
+from helpers import ROOT, TINY, json_lines, same_tensors, weights
 from released import record
 
 import ablate
@@ -120,3 +120,16 @@ def test_a_program_written_on_job_trains_what_train_py_does(cli, folder, monkeyp
     monkeypatch.setattr(Plan, "reads_lookup", lambda plan: False)  # the one difference
     cli("train", *RESULTS["train"]["flags"], "--out", "main")
     assert same_tensors(weights("out/dflare"), weights("main"))
+
+
+def test_a_program_written_on_job_gets_a_head_of_two_inputs_from_a_warm_start(cli, folder):
+    cli("train", *TINY, "--steps", 3, "--out", "first")
+    flags = ["--init", "first", "--steps", "1", "--samples", "4", "--response-tokens", "8"]
+    job = Job(parse(TrainFlags, None, [*flags, "--device", "cpu"]))
+    target = job.load_target()
+    inputs = torch.randn(2, 5, target.config.width)
+    before = job.start[1].head(*inputs)
+    head = job.prepare(target)[1].head
+    (after := head(*inputs)).sum().backward()
+    torch.testing.assert_close(after, before)
+    assert all(p.grad.flatten(1).any(0).all() for p in head.parameters())
