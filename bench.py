@@ -302,6 +302,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows[0] |= {"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_share": used / bandwidth}
         if flags.json:
             about = {"set": title, "runtime": str(engine.runtime), "temperature": flags.temperature}
+            about["processor"] = torch.cpu.get_capabilities().get("cpu_name")
             print("\n".join(json.dumps(about | row) for row in rows), flush=True)
         else:
             print_tables(

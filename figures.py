@@ -110,7 +110,7 @@ def training(axes: Axes, log: list[Record]) -> None:
     points = [line for line in log if is_number(line.get("tau")) and "speed_up" not in line]
     minutes = [(line["seconds"] - log[0]["seconds"]) / 60 for line in points]
     axes.plot(minutes, [line["tau"] for line in points], "o-")
-    axes.set(xlabel="minutes of training, after the data is ready", ylabel="τ", xlim=(0, None))
+    axes.set(xlabel="minutes since the first step", ylabel="τ", xlim=(0, None))
     axes.set_title("τ on held-out prompts, with a tree of 6")
     axes.grid(alpha=0.3)
 

@@ -4,6 +4,7 @@
 #   ./run.sh sample [sample.py's flags]   answers a prompt, with no training
 #   ./run.sh demo [train.py's flags]      trains a DFlare drafter, and samples with it
 #   ./run.sh test [pytest's flags]        runs the tests, in two processes
+#   ./run.sh bench [heading]              measures docs/benchmarks.md anew, or one section of it
 #   ./run.sh tools                        only installs the test, lint and build tools
 #
 # PYTHON names the interpreter (3.11 or later). TORCH names the torch to install, by default the
@@ -66,11 +67,34 @@ test)
     set_up dev
     "$venv" -m pytest -n 2 --dist worksteal "$@"
     ;;
+bench)  # the page is the script. It runs aside, where no drafter of the user's is in the way.
+    set_up dev
+    root=$PWD
+    mkdir -p .venv/benchmarks
+    cd .venv/benchmarks
+    rm -rf out ./*.jsonl
+    ln -sf "$root"/*.py .
+    # The sh blocks of the set-up and of the chosen sections. Each one's records are kept at once.
+    awk -v heading="${1:-}" '
+        /^## / { chosen = /Set-up/ || index($0, " " heading); found += chosen && !/Set-up/ }
+        /^```$/ && inside { inside = 0; print "find . -maxdepth 1 -name \\*.jsonl -exec mv {} \"$1\" \\;" }
+        inside
+        /^```sh$/ { inside = chosen }
+        END { exit !found }' "$root/docs/benchmarks.md" > page.sh || {
+        echo "error: docs/benchmarks.md has no section $1. Give the start of a heading." >&2
+        exit 2
+    }
+    PATH=$root/.venv/bin:$PATH sh -eux page.sh "$root/docs/runs" || failed=$?
+    cd "$root"
+    "$venv" tables.py
+    "$venv" figures.py
+    exit "${failed:-0}"
+    ;;
 tools)
     set_up dev
     ;;
 *)
-    echo "error: say what to run: ./run.sh sample, ./run.sh demo or ./run.sh test" >&2
+    echo "error: say what to run: ./run.sh sample, demo, test or bench" >&2
     exit 2
     ;;
 esac

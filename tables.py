@@ -1,7 +1,20 @@
-"""The benchmarks' figures as Markdown tables, which read well on a terminal and in the docs."""
+"""The benchmarks' figures as Markdown tables, which read well on a terminal and in the docs.
 
-from collections.abc import Sequence
+    python tables.py
+
+That refills the manual: what follows <!-- KIND NAME --> is drawn from docs/runs/NAME.jsonl.
+"""
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
+
+_PAGES = ("README.md", "docs/benchmarks.md")
+_TITLES = {"gsm8k": "GSM8K", "mbpp": "MBPP", "mt-bench": "MT-Bench"}
+_Rows = list[dict[str, Any]]  # of bench.py --json
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
@@ -42,3 +55,81 @@ def print_tables(title: str, rows: Sequence[dict[str, Any]]) -> None:
             lengths = (f"≤{limit} {tau:.2f}" for limit, tau in row["tau_by_context"].items())
             print(f"{row['method']}: accepted by slot {slots}; τ by context {', '.join(lengths)}")
     print(flush=True)
+
+
+def _grouped(rows: _Rows) -> tuple[list[str], dict[str, _Rows]]:
+    """The sets' titles, and each method's rows in that order."""
+    methods: dict[str, _Rows] = {}
+    for row in rows:
+        warm = f" at {row['temperature']:g}" * bool(row["temperature"])
+        methods.setdefault(row["method"] + warm, []).append(row)
+    sets: dict[str, None] = dict.fromkeys(row["set"] for row in rows)
+    return [_TITLES.get(name, name) for name in sets], methods
+
+
+def _speeds(rows: _Rows) -> str:
+    sets, methods = _grouped(rows)
+    table = [["tokens/s (over plain)", *sets, *["mean"] * (len(sets) > 1), "identical"]]
+    for name, own in methods.items():
+        cells = [
+            f"{row['tokens_per_second']:.1f} ({row['speed_up']:.2f}×)"
+            + f", τ {row['tau']:.2f}" * (row["tau"] != 1)
+            for row in own
+        ]
+        mean = f"{statistics.geometric_mean(row['speed_up'] for row in own):.2f}×"
+        same = f"{sum(row['identical'] for row in own)}/{sum(row['prompts'] for row in own)}"
+        if gaps := [gap for row in own for gap in row["logit_gaps"]]:
+            same += f", gaps ≤ {max(gaps):.2g}"
+        table.append([name, *cells, *[mean] * (len(sets) > 1), same])
+    return markdown(table)
+
+
+def _costs(rows: _Rows) -> str:
+    sets, methods = _grouped(rows)
+    lines = (
+        ("plain", "a step, ms", "{verify_ms:.1f}"),
+        ("plain", "share of the bandwidth", "{bandwidth_share:.0%} of {bandwidth_gb_s:.1f} GB/s"),
+        ("ours", "draft + verify, ms", "{draft_ms:.1f} + {verify_ms:.1f}"),
+        ("ours", "break-even τ", "{break_even_tau:.2f}"),
+        ("ours", "first token, ms", "{prefill_ms:.0f}"),
+        ("llama.cpp", "first token, ms", "{prefill_ms:.0f}"),
+    )
+    table = [[f"{m}: {what}", *map(form.format_map, methods[m])] for m, what, form in lines]
+    return markdown([["", *sets], *table])
+
+
+def _headline(rows: _Rows) -> str:
+    sets, methods = _grouped(rows)
+    ours = [row["tokens_per_second"] for row in methods["ours"]]
+    machine = f"{rows[0]['processor']}: {rows[0]['runtime'].partition(', torch')[0]}"
+    table = [[machine, *sets], ["tokens/s", *(f"{x:.0f}" for x in ours)]]
+    for method, title in (
+        ("plain", "our own plain decoding, equally tuned"),
+        ("llama.cpp", "llama.cpp at f16"),
+        ("llama.cpp Q4_0", "llama.cpp at Q4_0, whose text differs"),
+    ):
+        pairs = zip(ours, methods[method], strict=True)
+        table.append([f"over {title}", *(f"{x / r['tokens_per_second']:.1f}×" for x, r in pairs)])
+    return markdown(table)
+
+
+def _refilled(root: Path, page: str) -> str:
+    kinds: dict[str, Callable[[_Rows], str]] = {
+        "speeds": _speeds,
+        "costs": _costs,
+        "headline": _headline,
+        "machine": lambda rows: "Measured on {processor}: {runtime}.".format_map(rows[0]),
+    }
+
+    def refill(found: re.Match[str]) -> str:
+        lines = (root / f"docs/runs/{found[3]}.jsonl").read_text(encoding="utf-8").splitlines()
+        return f"{found[1]}{kinds[found[2]]([*map(json.loads, lines)])}\n"
+
+    text = (root / page).read_text(encoding="utf-8")
+    return re.sub(r"(<!-- (\w+) ([\w-]+) -->\n)(?:.+\n)*", refill, text)  # up to a blank line
+
+
+if __name__ == "__main__":
+    for page in _PAGES:
+        text = _refilled(root := Path(__file__).parent, page)
+        (root / page).write_text(text, encoding="utf-8")

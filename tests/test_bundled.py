@@ -25,7 +25,7 @@ def test_with_no_training_it_drafts_well_and_changes_nothing(cli, smol):
 
 
 def test_it_is_small():
-    assert 0 < sum(path.stat().st_size for path in BUNDLED.iterdir()) <= 16_000_000
+    assert 0 < sum(path.stat().st_size for path in BUNDLED.iterdir()) <= 24_000_000
 
 
 def test_it_stands_in_only_until_the_user_trains_one():

@@ -1,12 +1,18 @@
 """The manual's commands parse, and the names and links in it exist."""
 
+import json
 import pkgutil
 import re
 import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from helpers import ROOT
 
+import tables
 from ablate import AblateFlags
 from baselines.compare import CompareFlags
 from bench import BenchFlags
@@ -28,10 +34,53 @@ FLAGS |= {"ablate": AblateFlags, "figures": FigureFlags, "compare": CompareFlags
 
 def test_every_command_parses():
     before = r"python |python -m baselines\.|nanodflash |node \d+ "
-    commands = re.findall(rf"(?:{before})({'|'.join(FLAGS)})(?:\.py)?\b([^`\n]*)", TEXT)
+    commands = re.findall(rf"(?:{before})({'|'.join(FLAGS)})(?:\.py)?\b([^`\n>]*)", TEXT)
     assert {name for name, _ in commands} == FLAGS.keys()
     for name, arguments in commands:
-        parse(FLAGS[name], None, shlex.split(arguments.replace("--help", ""), comments=True))
+        arguments = arguments.replace("--help", "").replace("$temperature", "1")
+        parse(FLAGS[name], None, shlex.split(arguments, comments=True))
+
+
+@pytest.mark.parametrize("page", tables._PAGES)
+def test_the_tables_are_those_of_the_records(page):
+    assert "<!--" in PAGES[ROOT / page] and tables._refilled(ROOT, page) == PAGES[ROOT / page]
+
+
+def test_a_table_is_refilled_from_its_record():
+    def row(title, method, speed, tau, gaps):
+        same = {"identical": 2 - len(gaps), "prompts": 2, "logit_gaps": gaps, "temperature": 0}
+        speeds = {"tokens_per_second": speed, "speed_up": speed / 10, "tau": tau}
+        return json.dumps({"set": title, "method": method} | speeds | same) + "\n"
+
+    Path("docs/runs").mkdir(parents=True)
+    rows = row("mbpp", "ours", 20, 3, []) + row("mine", "ours", 80, 1, [0.5])
+    Path("docs/runs/my-run.jsonl").write_text(rows, encoding="utf-8")
+    Path("page").write_text("a\n<!-- speeds my-run -->\n| old |\n\nb\n", encoding="utf-8")
+    a, _, header, _, line, _, b = tables._refilled(Path(), "page").splitlines()
+    assert (a, b) == ("a", "b")
+    assert [*zip(*(re.split(r" *\| *", x)[2:-1] for x in (header, line)), strict=True)] == [
+        ("MBPP", "20.0 (2.00×), τ 3.00"),
+        ("mine", "80.0 (8.00×)"),
+        ("mean", "4.00×"),
+        ("identical", "3/4, gaps ≤ 0.5"),
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("sh"), reason="run.sh needs a shell")
+def test_run_sh_runs_the_chosen_commands_of_the_page_and_keeps_only_whole_records():
+    for folder in (".venv/bin", "docs/runs"):
+        Path(folder).mkdir(parents=True)
+    shutil.copy(ROOT / "run.sh", ".")
+    for name in ("pyproject.toml", ".venv/installed-dev", "tables.py", "figures.py"):
+        Path(name).touch()
+    Path(".venv/bin/python").symlink_to(sys.executable)
+    blocks = {"Set-up": "x=1", "One": "echo $x > a.jsonl", "Two": "false > a.jsonl"}
+    page = "".join(f"## {title}\nfalse\n```sh\n{code}\n```\n" for title, code in blocks.items())
+    Path("docs/benchmarks.md").write_text(page, encoding="utf-8")
+    for words, status in ((["Three"], 2), (["One"], 0), (["Two"], 1), ([], 1)):
+        assert subprocess.run(["sh", "run.sh", "bench", *words]).returncode == status
+        kept = [path.read_text(encoding="utf-8") for path in Path("docs/runs").iterdir()]
+        assert kept == ["1\n"] * (status != 2)
 
 
 def test_every_flag_in_the_text_exists():

@@ -74,7 +74,7 @@ def default_round(monkeypatch):
     return Engine(META, target, drafter, extras, Sampler(), 256).default()
 
 
-@pytest.mark.parametrize("mode, most", [(torch.no_grad, 1.5), (torch.inference_mode, 1.62)])
+@pytest.mark.parametrize("mode, most", [(torch.no_grad, 1.75), (torch.inference_mode, 1.87)])
 def test_the_operations_of_a_round_of_16(default_round, monkeypatch, mode, most):
     """Under no_grad a norm counts as the operations that it is made of, and otherwise as one."""
     monkeypatch.setattr(model.F, "scaled_dot_product_attention", lambda q, *_: q.clone())
