@@ -246,9 +246,11 @@ def test_from_scratch(cli, reports):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_training_in_each_dtype(cli, dtype):
     """The losses are those of float32, but for rounding; the weights are kept in float32."""
-    losses = []
+    losses, prompts = [], Path("p.json")  # given, since rounding sends sampled ones other ways
+    prompts.write_text(json.dumps([f"def f{i}(x):" for i in range(8)]), encoding="utf-8")
     for name in ("float32", dtype):
-        cli("train", *TINY, "--steps", 4, "--dtype", name, "--out", name, "--data", f"{name}-data")
+        flags = ("--prompts", prompts, "--dtype", name, "--out", name, "--data", f"{name}-data")
+        cli("train", *TINY, "--steps", 4, *flags)
         log = json_lines(Path(name, "log.jsonl").read_text(encoding="utf-8"))
         losses.append([line["loss"] for line in log if "loss" in line])
     assert losses[1] == pytest.approx(losses[0], rel=0.05) and losses[1][-1] < losses[1][0]
