@@ -297,13 +297,16 @@ def load_extras(path: Path, config: DrafterConfig) -> Extras:
         return Extras(config)
     tensors, notes = read_tensors(path)
     check_version(notes.get("version"), _extras_version(tensors), path)
-    vocabulary = tensors.get("vocabulary")
+    vocabulary, window = tensors.get("vocabulary"), notes.get("window", 0)
     try:
         head_width = len(tensors["head.up.weight"]) if "head.up.weight" in tensors else 0
         extras = Extras(config, vocabulary, head_width, "head.gate" in tensors)
         extras.load_state_dict(tensors)
         if vocabulary is not None:
             torch.zeros(config.vocab_size).index_select(0, vocabulary)  # every id is a token
+        if type(window) is not int or not 0 <= window < 2**31:
+            raise IndexError
+        extras.window = window
     except (RuntimeError, IndexError):
         raise UserError(f"{path} does not fit the drafter. Restore it, or delete it.") from None
     return extras.requires_grad_(False)
@@ -316,7 +319,9 @@ def drafter_files(
     files = {}
     if state := extras.state_dict():
         state = {name: t.to(dtype) if t.is_floating_point() else t for name, t in state.items()}
-        files[EXTRAS] = tensor_file(state, {"version": _extras_version(state)})
+        files[EXTRAS] = tensor_file(
+            state, {"version": _extras_version(state), "window": extras.window}
+        )
     tensors = stored_tensors(drafter, drafter.config)
     edited = not all(map(_OFFICIAL.fullmatch, tensors))
     config = drafter_json(drafter.config, str(dtype).removeprefix("torch."), edited)

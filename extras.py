@@ -1,6 +1,6 @@
-"""What a drafter may have beyond the papers: a draft vocabulary and a previous-token head.
+"""What a drafter may have beyond the papers: a draft vocabulary, a previous-token head, a window.
 
-Both are stored apart from the drafter, which stays a complete DFlash or DFlare without them.
+They are stored apart from the drafter, which stays a complete DFlash or DFlare without them.
 """
 
 from collections.abc import Callable
@@ -79,9 +79,14 @@ def _head_losses(
 
 class Extras(nn.Module):
     """`vocabulary` lists the frequent tokens. With those in the context, they are all that is
-    scored: on a small target, the full head costs several times the whole drafter."""
+    scored: on a small target, the full head costs several times the whole drafter.
+
+    With a `window`, the drafter sees only that many of the last positions. One that was trained on
+    short texts is misled by distant keys, and on a long prompt is right half as often without it.
+    """
 
     vocabulary: Tensor | None
+    window = 0
 
     def __init__(
         self,

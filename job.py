@@ -339,6 +339,8 @@ def track(
     flags, runtime = plan.flags, plan.runtime
     saved_as, plan.held_out_samples = plan.saved_as, held_out
     prompts = [sample.tokens()[: sample.prompt_length].tolist() for sample in held_out]
+    if extras.vocabulary is not None:  # self-written prompts are short, and a user's may not be
+        extras.window = 0 if flags.prompts else flags.response_tokens
     plan.held_out = HeldOut(prompts, target, drafter, extras, saved_as, runtime, flags.paper)
     origin = Origin(lasting_name(plan.name), flags.thinking)
     plan.export = partial(drafter_files, drafter, extras, origin, saved_as)

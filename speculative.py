@@ -155,6 +155,8 @@ def chain(tokens: Tensor, finite: Tensor | None = None) -> Draft:
 class Proposer(BaseProposer):
     """The papers' proposal: the drafter's most likely token for each slot of one block."""
 
+    window = 0  # beyond the papers (extras.py): the most context that it sees, or 0 for all
+
     def __init__(self, target: Target, drafter: Drafter) -> None:
         self.target, self.drafter = target, drafter
         self.size, self.taps = drafter.config.block, drafter.config.taps
@@ -172,7 +174,10 @@ class Proposer(BaseProposer):
         config, S = self.drafter.config, keys.shape[0]
         position = length[None]  # (1, 1): one text, one block
         context = [self.cache.read(layer, S) for layer in range(config.layers)]
-        attend = Mask(config, block_mask(position, S, config.block), self.drafter.norm.weight.dtype)
+        mask = block_mask(position, S, config.block)
+        if self.window:
+            mask[..., :S] &= keys >= length - self.window
+        attend = Mask(config, mask, self.drafter.norm.weight.dtype)
         hidden = self.drafter(self.target, text[position], position, context, attend)
         return hidden[0, 0]  # of (1, 1, B - 1, H)
 

@@ -61,6 +61,7 @@ class TreeProposer(Proposer):
         self.size = min(size, 1 + self.width * self.depth)
         self.weights = lookup.vote_weights(target.norm.weight, alone=not drafter)
         self.vocabulary, self.head = (extras.vocabulary, extras.head) if extras else (None, None)
+        self.window = extras.window if extras else 0
         self.frequent = nn.Sequential()  # the draft vocabulary's rows of the head, to be tuned
         if self.vocabulary is not None:
             rows = target.lm_head.weight[self.vocabulary]

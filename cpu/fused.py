@@ -61,7 +61,7 @@ CPass = struct(
     ("depth b N H h g d F T S fresh text_stride head_stride bias_stride", c_long),
     ("layers cache rows taps cos sin bias given x features", c_void_p),
     ("normed qkv heads gate_up active spans", c_void_p),
-    ("more_room", c_long),
+    ("more_room first", c_long),
 )
 
 

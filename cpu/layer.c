@@ -32,6 +32,7 @@ typedef struct {
     float *x, *features;     // (M, H), which is updated in place, and (M, T, H)
     float *normed, *qkv, *heads, *gate_up, *active;  // between the boxes
     long (*spans)[2], more_room;
+    long first;  // the cache row at which the S keys begin
 } Pass;
 
 typedef int ints __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -161,7 +162,8 @@ static void attend(Worker *w, const Pass *p, Cached cache) {
         for (long i = 0; i < d; i++) q[i] *= 1 / __builtin_sqrtf(d);
 
         const float *own = p->qkv + text * N * width + (h + group) * d;
-        long at = text * p->text_stride + group * p->head_stride, S = least(p->S, end);
+        long at = text * p->text_stride + group * p->head_stride + p->first * d;
+        long S = least(p->S, end);
         Stretch old = {0}, new = {own, own + g * d, end - S, width};
         if (S) old = (Stretch){cache.keys + at, cache.values + at, S, d};
         dot_keys(scores, q, old, d);

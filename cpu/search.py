@@ -36,7 +36,7 @@ from pace import Pacer
 from speculative import Draft, Proposer
 from trees import Candidates, TreeProposer
 
-WRITTEN_FOR = "d58a2810c6e14611"
+WRITTEN_FOR = "0a824eee77ff4205"
 
 
 def mirrored() -> tuple[Callable[..., Any], ...]:
@@ -205,7 +205,7 @@ class FusedProposer(TreeProposer):
         search, pacer, at = self.in_c() and self.search, self.pacer, int(length)
         whole = text.dtype is torch.long and text.is_cpu and text.stride() == (1,)
         known = search and whole and (pacer is None or type(pacer) is Pacer) and self.width > 0
-        if not (known and 0 <= at < min(text.shape[0], self.capacity)):
+        if not (known and self.window >= 0 and 0 <= at < min(text.shape[0], self.capacity)):
             return super().propose(text, length, keys)
         search.noise, search.noise_weight = None, (weight := self.noise_weight())
         if weight and self.sampler:
@@ -220,7 +220,8 @@ class FusedProposer(TreeProposer):
         search.W, search.levels = self.width, self.depth
         search.least_score = pacer.least_score() if pacer else -1
         if self.slots:
-            search.block.S = at
+            search.block.S = min(at, self.window or at)
+            search.block.first = at - search.block.S
             self.rotate(search.block, at)
         status = build(native_lanes()).propose(ctypes.byref(search), torch.get_num_threads())
         if status > 0:

@@ -120,11 +120,12 @@ def proposers(rng, kind, paced):
     drafters = with_twin(Drafter(config)) if kind != "lookup" else (None, None)
     size, use_lookup = rng.randint(2, 20), kind == "lookup" or rng.random() < 0.7
     costs = Costs(0.05, 0.01, {n: 1 + n / 100 for n in range(1, 21)})
-    made = []
+    made, window = [], rng.choice([0, 1, 7])
     parts = zip((TreeProposer, FusedProposer), targets(rng, shape), drafters, extras, strict=True)
     for make, target, drafter, more in parts:
         more = more if head_width or kind == "vocabulary" else None
         made.append(make(target, drafter, more, size, Pacer(costs) if paced else None, use_lookup))
+        made[-1].window = window
     CPU.tune(made[1].frequent)
     return made
 

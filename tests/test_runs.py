@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
+    CPU,
     REFERENCE,
     ROOT,
     TINY,
@@ -29,6 +30,7 @@ from helpers import (
 import files
 import recipe
 import train
+from checkpoint import load_drafter, load_target
 from errors import run
 
 STATE = "state.tensors"
@@ -165,10 +167,22 @@ def test_paper_trains_nothing_beyond_the_papers(cli):
     assert kinds == {"step", "exp_avg", "exp_avg_sq"}
 
 
+def test_only_a_drafter_of_self_written_prompts_has_a_window(cli):
+    cli("train", *TINY, "--steps", 1, "--out", "own")
+    Path("p.json").write_text('["def f(x):", "import os"]', encoding="utf-8")
+    cli("train", *TINY, "--steps", 1, "--init", "own", "--prompts", "p.json", "--out", "given")
+    config = load_target(REFERENCE / "target", CPU).config
+    assert [load_drafter(Path(name), config, CPU)[1].window for name in ("own", "given")] == [12, 0]
+    tensors, notes = files.read_tensors(path := Path("own/extras.tensors"))
+    for wrong in (-1, 0.5, "all", None):
+        files.tensor_file(tensors, notes | {"window": wrong})(path)
+        assert "does not fit" in cli("sample", "--drafter", "./own", "--prompt", "x", ok=False).err
+
+
 def test_later_formats_are_refused(cli):
     cli("train", *TINY, "--steps", 1)
     tensors, notes = files.read_tensors(extras := Path("out/dflare/extras.tensors"))
-    assert notes == {"version": 2}  # so that a release which knows no gate asks for an upgrade
+    assert notes["version"] == 2  # so that a release which knows no gate asks for an upgrade
     files.tensor_file(tensors, {"version": 3})(extras)
     assert "has format version 3" in cli("sample", "--prompt", "x", ok=False).err
     files.tensor_file(tensors, notes)(extras)

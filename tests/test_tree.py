@@ -213,3 +213,24 @@ def test_drafts_that_see_the_noise_are_accepted_more_often(monkeypatch):
         monkeypatch.setattr(trees, "NOISE_WEIGHT", weight)
         found.append([r.tokens for seed in range(4) for r in decoder.generate(prompt, 48, seed)])
     assert sum(found[0], []) == sum(found[1], []) and len(found[1]) < 0.95 * len(found[0])
+
+
+@pytest.mark.parametrize("window", [1, 4, 12, 0])
+def test_a_window_equals_a_text_that_begins_there(window):
+    target = tiny_target()
+    extras = tiny_extras(drafter := tiny_drafter(target))
+    text, features = (
+        torch.randint(32, (16,)),
+        torch.randn(1, 9, len(drafter.config.taps), target.config.width),
+    )
+
+    def block(proposer, start):  # RoPE knows only distances, so the rest may move to the front
+        proposer.allocate(16)
+        proposer.observe(features[:, start:], torch.arange(9 - start))
+        return proposer.fill_block(text[start:], torch.tensor([9 - start]), torch.arange(16))
+
+    extras.window = window
+    expected = block(Proposer(target, drafter), 9 - window if 0 < window < 9 else 0)
+    torch.testing.assert_close(
+        block(TreeProposer(target, drafter, extras), 0), expected, atol=1e-5, rtol=0
+    )
