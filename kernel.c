@@ -54,7 +54,8 @@ typedef float Strip[ROWS][STRIP];  // x is copied into these, so that one pointe
 INLINE void column(
     int rows, floats *low, floats *high, const Strip *x, const pairs *w, long k, uintptr_t ahead
 ) {
-    __builtin_prefetch((void *)ahead);  // past the end of an array, this does nothing
+    // Into L2, which can await more lines at once than L1. Past an array's end, this does nothing.
+    __builtin_prefetch((void *)ahead, 0, 2);
     if (rows > 6) {  // now the arithmetic is the limit, and must not wait even for the L2 cache
         __builtin_prefetch((void *)((uintptr_t)(x + 1) + k * ROWS * sizeof(float)));
         __builtin_prefetch((void *)((uintptr_t)(w + k) + 16 * sizeof(pairs)));
