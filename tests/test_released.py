@@ -1,7 +1,10 @@
-"""The two promises: programs written for the release still run, and what it stored still opens."""
+"""The two promises: programs written for a release still run, and what it stored still opens."""
 
 import dataclasses
+import hashlib
+import importlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -15,10 +18,13 @@ import train
 from flags import parse
 from job import Job, Plan
 from recipe import TrainFlags
+from sample import load
+from weights import stored_tensors
 
 RELEASED = ROOT / "tests/released"
 RESULTS = json.loads((RELEASED / "results.json").read_text(encoding="utf-8"))
-INTERFACE = json.loads((RELEASED / "interface.json").read_text(encoding="utf-8"))
+INTERFACES = [json.loads(path.read_text(encoding="utf-8")) for path in record.INTERFACES]
+RUNS = json.loads((RELEASED / "e1ab0c2/results.json").read_text(encoding="utf-8"))
 
 
 @pytest.fixture
@@ -48,21 +54,49 @@ def test_a_changed_argument_is_noticed(changed):
     assert not list(record.broken("f", promised, lambda a, b=1, c=2: 0))
 
 
+def test_a_lost_attribute_is_noticed():
+    class Before:
+        def __init__(self):
+            self.decoder, self._engine = 1, 2
+
+    class Moved(Before):
+        pass
+
+    class After:
+        def __init__(self):
+            self._decoder = 1
+
+    promised = record.describe(Before)
+    assert list(record.broken("Model", promised, After)) == ["Model.decoder is gone"]
+    assert not list(record.broken("Model", promised, Moved))
+
+
 def test_the_root_gains_no_file():
-    assert {path.stem for path in ROOT.glob("*.py")} == {m for m in INTERFACE if "." not in m}
+    modules = {f"{name}.py" for interface in INTERFACES for name in interface if "." not in name}
+    others = {"kernel.c", "run.sh", "pyproject.toml", "README.md", "LICENSE"}
+    assert {path.name for path in ROOT.glob("[!.]*") if path.is_file()} == modules | others
 
 
 @pytest.mark.parametrize(
-    "module, name",
-    [(m, n) for m in INTERFACE for n in INTERFACE[m] if n.endswith("Flags") and n != "Flags"],
+    "module, name, promised",
+    [
+        pytest.param(module, name, names[name], id=f"{module}.{name}")
+        for interface in INTERFACES
+        for module, names in interface.items()
+        for name in names
+        if name.endswith("Flags") and name != "Flags"
+    ],
 )
-def test_every_flag_is_still_taken(module, name, capsys):
-    kind = getattr(__import__(module), name)
+def test_every_flag_is_still_taken(module, name, promised, capsys):
+    kind = getattr(importlib.import_module(module), name)
     with pytest.raises(SystemExit):
         parse(kind, None, ["--help"])
-    offered, defaults = capsys.readouterr().out.split(), dataclasses.asdict(parse(kind, None, []))
-    for option, _, default in INTERFACE[module][name]["arguments"]:
-        assert "--" + option.replace("_", "-") in offered and repr(defaults[option]) == default
+    offered = re.findall(r"(?m)^  (--[\w-]+)", capsys.readouterr().out)
+    defaults = dataclasses.asdict(parse(kind, None, []))
+    for option, _, default in promised["arguments"]:
+        if option != "typed":  # the one field that is no flag
+            assert ("--no-" if default == "True" else "--") + option.replace("_", "-") in offered
+            assert repr(defaults[option]) == default
 
 
 @pytest.mark.parametrize("case", RESULTS["samples"], ids=lambda case: " ".join(case["flags"][1:-5]))
@@ -106,6 +140,32 @@ def test_stored_data_serves_a_new_run(cli, stored):
     assert "reusing 4 prepared samples" in done.err
     cli("train", *RESULTS["train"]["flags"], "--out", "afresh", "--data", "other")
     torch.testing.assert_close(weights("new"), weights("afresh"), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_second_releases_runs_open_whole_and_resume(cli, folder, name):
+    out = shutil.copytree(RELEASED / "e1ab0c2/run", Path("out")) / name
+    model = load("reference/target", out, device="cpu", tree_size=4)
+    assert model.generate("Hi", max_new_tokens=4)
+    found = stored_tensors(model.drafter, model.drafter.config)
+    expected = {k: v.float() for k, v in weights(out).items() if k not in ("d2t", "t2d")}
+    assert same_tensors(found, expected)
+    if name != "eagle3":
+        head, extras = model.decoder.proposer.head, weights(out, "extras.tensors")
+        assert head.reads_lookup and head.gate.equal(extras["head.gate"].float())
+        assert model.decoder.proposer.window == 8
+
+    (lot,) = Path("out/data").glob("lot-*")  # which is named after the place of its run
+    here = hashlib.sha256(bytes(Path("out/passes").resolve())).hexdigest()[:8]
+    lot.rename(lot.with_name(re.sub("^lot-[^-]+", f"lot-{here}", lot.name)))
+    err = cli("train", "--resume", "--out", out).err
+    assert "at step 3" in err and "written again" not in err
+    assert ("reusing 4 prepared samples in out/data/lot-" in err) == (name == "passes")
+    cli("train", *RUNS[name]["flags"], "--out", "afresh")
+    for run in (out, "afresh"):
+        state = weights(run, "state.tensors")
+        found = {k: v.flatten()[:4].tolist() for k, v in state.items() if k.startswith("model.")}
+        torch.testing.assert_close(found, RUNS[name]["weights"], atol=1e-3, rtol=0)
 
 
 def test_a_program_written_on_job_trains_what_train_py_does(cli, folder, monkeypatch):

@@ -1,15 +1,20 @@
-"""Describes what a checkout offers. `interface.json` is this script's output for the release.
+"""Describes what a checkout offers. Each `interface.json` is this script's output for a release.
 
 python tests/released/record.py CHECKOUT > interface.json
 """
 
 import ast
+import contextlib
 import dataclasses
 import importlib
 import inspect
 import json
+import re
 import sys
+import textwrap
 from pathlib import Path
+
+INTERFACES = sorted(Path(__file__).parent.glob("**/interface.json"))
 
 
 def shown(value):
@@ -25,6 +30,17 @@ def arguments(function):
     ]
 
 
+def attributes(kind):
+    """Those that a class declares, or that its methods set on `self`."""
+    found = set(inspect.get_annotations(kind))
+    with contextlib.suppress(OSError, TypeError):  # it has no source
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind)))):
+            stored = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if stored and ast.unparse(node.value) == "self":
+                found.add(node.attr)
+    return {name for name in found if not name.startswith("_")}
+
+
 def describe(value):
     """A function's arguments; a class's, and its members'; None for a constant."""
     if not inspect.isclass(value):
@@ -34,9 +50,10 @@ def describe(value):
         if not name.startswith("_") or name in ("__init__", "__call__", "__iter__"):
             member = getattr(value, name)
             members[name] = describe(member) if inspect.isfunction(member) else None
+    found = {"members": members, "attributes": sorted(attributes(value) - members.keys())}
     if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
-        return {"members": members, "arguments": arguments(value)}
-    return {"members": members}
+        found["arguments"] = arguments(value)
+    return found
 
 
 def defined(path):
@@ -46,14 +63,18 @@ def defined(path):
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             names = (n for n in ast.walk(node) if isinstance(n, ast.Name))
             yield from (n.id for n in names if isinstance(n.ctx, ast.Store))
+        elif isinstance(node, ast.ImportFrom):  # passed on, as `from a import b as b`
+            yield from (alias.name for alias in node.names if alias.asname == alias.name)
 
 
 def offered(root):
     found = {}
-    for path in sorted([*root.glob("*.py"), *root.glob("data/[a-z]*.py")]):
+    folders = [path.parent for path in root.glob("*/__init__.py")]
+    for path in sorted(path for folder in (root, *folders) for path in folder.glob("[a-z]*.py")):
         name = ".".join(path.relative_to(root).with_suffix("").parts)
         module = importlib.import_module(name)
-        found[name] = {n: describe(getattr(module, n)) for n in defined(path) if hasattr(module, n)}
+        public = (n for n in defined(path) if hasattr(module, n) and not re.match("_[^_]", n))
+        found[name] = {n: describe(getattr(module, n)) for n in public}
     return found
 
 
@@ -75,15 +96,20 @@ def broken(name, promised, value):
             yield from broken(f"{name}.{member}", inner, getattr(value, member))
         else:
             yield f"{name}.{member} is gone"
+    for attribute in (promised or {}).get("attributes", ()):
+        if not (
+            hasattr(value, attribute) or any(attribute in attributes(k) for k in value.__mro__)
+        ):
+            yield f"{name}.{attribute} is gone"
 
 
 def check(prefix=""):
     """Every broken promise of the modules that are importable as `prefix` + name."""
-    interface = json.loads(Path(__file__).with_name("interface.json").read_text(encoding="utf-8"))
-    for module, names in interface.items():
-        if not prefix or module != "hatch_build":  # it builds the wheel, and is not in it
-            found = importlib.import_module(prefix + module)
-            yield from broken(module, {"members": names}, found)
+    for path in INTERFACES:
+        for module, names in json.loads(path.read_text(encoding="utf-8")).items():
+            if not prefix or module != "hatch_build":  # it builds the wheel, and is not in it
+                found = importlib.import_module(prefix + module)
+                yield from broken(module, {"members": names}, found)
 
 
 if __name__ == "__main__":
