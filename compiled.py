@@ -1,18 +1,15 @@
-"""--compile: each decoding step as one graph, which a GPU replays without launching its kernels.
-On a CPU, one graph for the target's layer, which all its layers share."""
+"""--compile: each decoding step as one graph, which a GPU replays without launching its kernels."""
 
-import copy
 import functools
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from errors import note
-from model import Cache, Pass, Target
+from model import Cache, Target
 from sampler import Sampler
 from speculative import BaseProposer, Decoder
 
@@ -24,49 +21,6 @@ KEY_STEP = 256
 @functools.cache
 def _announce(what: str) -> None:
     note(f"compiling {what}: up to minutes the first time, and seconds once it is cached")
-
-
-class _LayerCache(Cache):
-    """One layer's part of a cache. The index goes unread, or each layer would get its graph."""
-
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.layers = [(keys.detach(), values.detach())]
-
-    def write(self, layer: int, rows: Tensor, k: Tensor, v: Tensor) -> None:
-        super().write(0, rows, k, v)
-
-    def read(self, layer: int, length: int) -> tuple[Tensor, Tensor]:
-        return super().read(0, length)
-
-
-class _CompiledLayer(torch.nn.Module):
-    def __init__(self, layer: torch.nn.Module, index: int) -> None:
-        super().__init__()
-        self.layer, self.index = layer, index
-
-    def forward(self, x: Tensor, at: Pass) -> Tensor:
-        if at.cache is None or x.shape[1] > 64:  # a prefill is long products, and gains nothing
-            return self.layer(x, at)
-        _announce(f"the target's layer for {'one token' if x.shape[1] == 1 else 'several tokens'}")
-        cache = _LayerCache(*at.cache.layers[self.index])
-        return _layer_graph()(self.layer, x, replace(at, cache=cache))
-
-
-def _run_layer(layer: torch.nn.Module, x: Tensor, at: Pass) -> Tensor:
-    return layer(x, at)
-
-
-@functools.cache
-def _layer_graph() -> Callable[..., Tensor]:
-    return torch.compile(_run_layer, dynamic=True, fullgraph=True)
-
-
-def _compiled_layers(target: Target) -> Target:
-    """The same target, with the same weights, whose layers go through one compiled function."""
-    shell = copy.copy(target)
-    layers = torch.nn.ModuleList(_CompiledLayer(layer, i) for i, layer in enumerate(target.layers))
-    shell._modules = target._modules | {"layers": layers}
-    return shell
 
 
 class SplitCache(Cache):

@@ -20,7 +20,7 @@ from calibrate import (
     time_round,
     time_sizes,
 )
-from compiled import _compiled_layers, compiled_decoder, graph_lengths
+from compiled import compiled_decoder, graph_lengths
 from cpu.fused import FusedTarget
 from cpu.noise import fused_sampler
 from cpu.search import FusedProposer
@@ -28,7 +28,7 @@ from drafter import Drafter
 from errors import UserError
 from extras import Extras
 from kernel import _Snapshot
-from model import Target
+from model import Target, TargetConfig
 from pace import Costs, Pacer
 from packing import SMALLEST
 from runtime import Runtime
@@ -40,6 +40,11 @@ from trees import TreeProposer
 # It is left out where searching a whole block would take more than this share of a plain step.
 DEAREST_SEARCH = 0.75
 GPU_LOOKUP_DEPTH = 5  # a round of one size runs every level, and each is some 20 launches
+
+
+def _compiles(runtime: Runtime, target: TargetConfig) -> bool:
+    """A GPU replays a whole round as one graph. On a CPU, a deep target is faster in our C."""
+    return runtime.device.type != "cpu" or target.layers <= 8
 
 
 @dataclass
@@ -82,14 +87,10 @@ class Engine:
             raise UserError("--compile needs rounds of one shape, as DFlash's are. Drop the flag.")
         if self.whole_graphs():
             return compiled_decoder(self.target, proposer, self.sampler, self.capacity)
-        target = _compiled_layers(self.target) if self.runtime.compile else self.target
-        return Decoder(target, proposer, self.tuned_sampler(), self.capacity)
+        return Decoder(self.target, proposer, self.tuned_sampler(), self.capacity)
 
     def whole_graphs(self) -> bool:
-        """A GPU replays a whole round as one graph. A CPU gains nothing by that, so there a deep
-        target's layer is compiled once, and not once for each of its copies."""
-        deep = self.runtime.device.type == "cpu" and self.target.config.layers > 8
-        return self.runtime.compile and not deep
+        return self.runtime.compile and _compiles(self.runtime, self.target.config)
 
     def tuned_sampler(self) -> Sampler:
         return fused_sampler(self.sampler) if isinstance(self.target, FusedTarget) else self.sampler

@@ -6,7 +6,7 @@ All that can be wrong with a command is found here, before any weight is read.
 import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from checkpoint import (
     read_origin,
 )
 from configs import Config, _kind, _recommended, read_drafter_config, read_target_config
-from engine import Engine
+from engine import Engine, _compiles
 from errors import UserError, command, note
 from extras import Extras
 from files import read_json
@@ -143,7 +143,8 @@ class Setup:
 
     @staticmethod
     def of(flags: DecodingFlags) -> "Setup":
-        flags.runtime()
+        eager = replace(flags, compile=False)
+        runtime = eager.runtime()
         drafter = find_drafter(flags.drafter, flags.target)
         small = drafter if drafter and _kind(drafter) == "model" else None
         if small and not flags.target:
@@ -154,7 +155,11 @@ class Setup:
         origin = read_origin(drafter) if drafter and not small else None
         name = target_name(flags.target, drafter, origin)
         folder = find_folder(name)
-        context = read_target_config(folder).context
+        config = read_target_config(folder)
+        if flags.compile and not _compiles(runtime, config):
+            note("on a CPU, so deep a target is faster in our C, so decoding ignores --compile")
+            flags = eager
+        flags.runtime()  # --compile needs a compiler
         if origin and lasting_name(name) != origin.target and not _moved(origin):
             note(f"warning: {drafter} was trained for {origin.target}; it may be slow with {name}")
         if drafter and not small and flags.thinking != bool(origin and origin.thinking):
@@ -168,7 +173,7 @@ class Setup:
                     f"{flags.drafter} has another tokenizer than {name}. Draft with a smaller "
                     "model of the target's family."
                 )
-        return Setup(flags, name, chat, drafter, context)
+        return Setup(flags, name, chat, drafter, config.context)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         return [self.chat.encode_within(prompt, self.context) for prompt in prompts]

@@ -15,22 +15,22 @@ from helpers import (
     TINY,
     greedy,
     json_lines,
+    needs_gcc,
     tiny_drafter,
     tiny_extras,
     tiny_target,
-    tokens,
 )
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import compiled
 import gpu_check
 import job
 import model
 import recipe
 import runtime
 from checkpoint import BUNDLED, load_drafter
+from cpu.fused import FusedTarget
 from data.batches import Batch
 from data.generate import _padded_features
 from drafter import Drafter, DrafterConfig, spread_taps
@@ -41,6 +41,7 @@ from model import Target, TargetConfig
 from optimizer import make_optimizer
 from pace import Costs
 from recipe import TrainFlags, with_defaults
+from sample import load
 from sampler import Sampler
 from train import DraftLoss
 
@@ -291,29 +292,14 @@ def test_a_missing_triton_or_compiler_gets_one_line(monkeypatch):
             runtime._check_compiler(torch.device(device), "no-such-compiler")
 
 
-def test_on_a_cpu_a_deep_targets_layer_is_compiled_once(monkeypatch):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    torch._dynamo.reset()
-    counter, target, compile_ = (
-        CompileCounterWithBackend("eager"),
-        tiny_target(layers=9),
-        torch.compile,
-    )
-    monkeypatch.setattr(torch, "compile", lambda f, **how: compile_(f, backend=counter, **how))
-    compiled._layer_graph.cache_clear()
-    engine = Engine(
-        replace(CPU, dtype=torch.float64, compile=True), target, None, None, Sampler(), 64
-    )
-    decoder = engine.decoder(engine.tree(5))
-    for prompt in ([1, 2, 3], list(range(19))):
-        assert (
-            tokens(decoder, prompt, 12)
-            == tokens(engine.plain(), prompt, 12)
-            == greedy(target, prompt, 12)
-        )
-    compiled._layer_graph.cache_clear()
-    assert counter.frame_count <= 3  # for one token, for several, and for a prompt
+@needs_gcc
+def test_on_a_cpu_a_deep_target_goes_through_the_c_in_spite_of_compile(smol, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")  # which it does not need
+    model = load(smol, "bundled", compile=True, device="cpu", tree_size=4)
+    assert type(model.target) is FusedTarget and model.target.fused.usable(model.target)
+    assert capsys.readouterr().err.count("--compile") == 1
+    found = [t for r in model.rounds([504, 1573, 314], max_new_tokens=6) for t in r.tokens]
+    assert found == greedy(model.target, [504, 1573, 314], 6)
 
 
 def test_the_gpu_check_runs_end_to_end(monkeypatch, capsys):
