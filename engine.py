@@ -21,13 +21,13 @@ from calibrate import (
     time_sizes,
 )
 from compiled import compiled_decoder, graph_lengths
+from cpu._guard import _DRAFTER, _EAGLE, _first_edit, _own_methods, _Snapshot
 from cpu.fused import FusedTarget
 from cpu.noise import fused_sampler
 from cpu.search import FusedProposer
 from drafter import Drafter
 from errors import UserError
 from extras import Extras
-from kernel import _Snapshot
 from model import Target, TargetConfig
 from pace import Costs, Pacer
 from packing import SMALLEST
@@ -108,8 +108,9 @@ class Engine:
         if self.runtime.device.type != "cpu":
             options.setdefault("lookup_depth", GPU_LOOKUP_DEPTH)
         options |= {name: self.tuned(options[name]) for name in ("drafter", "extras")}
-        kind: Any = FusedProposer if isinstance(self.target, FusedTarget) else TreeProposer
-        kind = StepTree if isinstance(options["drafter"], StepDrafter) else kind
+        kind: Any = StepTree if isinstance(options["drafter"], StepDrafter) else TreeProposer
+        if isinstance(self.target, FusedTarget) and kind is FusedProposer.__base__:
+            kind = FusedProposer
         proposer = kind(self.target, size=size, **options)
         self.runtime.tune(proposer.frequent)
         return proposer
@@ -121,7 +122,7 @@ class Engine:
             self.target.config,
             (type(self.target).__name__, type(self.target.lm_head).__name__),
             isinstance(self.target, FusedTarget) and self.target.fused.usable(self.target),
-            type(proposer).__name__,
+            type(proposer).__name__ + (_first_edit(_DRAFTER) if self.runtime.packs else ""),
             proposer.slots and proposer.drafter.config,
             proposer.vocabulary is not None and len(proposer.vocabulary),
             (bool(proposer.head), proposer.use_lookup, proposer.width, proposer.depth),
@@ -174,6 +175,18 @@ PROPOSERS: dict[str, Callable[[Engine], Decoder]] = {
     "paper": Engine.paper,
     "lookup": lambda engine: engine.paced(drafter=None, extras=None),
 }
+
+
+def _watch(engine: Engine, decoder: Decoder) -> _Snapshot:
+    """All that a decoder and its caches were made from."""
+    drafters = engine.drafter, getattr(decoder.proposer, "drafter", None)  # and its tuned copy
+    return _Snapshot(engine.target, *drafters, type(decoder.proposer), *_EAGLE)
+
+
+def _set_by_hand(decoder: Decoder) -> list[str]:
+    """The methods that someone has set on a decoder or its parts."""
+    more = (getattr(decoder.proposer, name, None) for name in ("cache", "pacer"))
+    return _own_methods(decoder, decoder.proposer, decoder.sampler, decoder.cache, *more)
 
 
 def _hand_over(old: Decoder, new: Decoder) -> None:

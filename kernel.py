@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import inspect
 import math
 import mmap
 import os
@@ -17,7 +16,6 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
 from ctypes import c_float, c_int, c_long, c_void_p
 from pathlib import Path
 from typing import Any
@@ -116,50 +114,13 @@ def _stamp(x: Tensor) -> tuple[int, int]:
 
 
 class _Tuned(nn.Module):
-    """A module of ours. It reports being changed, which spares a `_Snapshot` looking inside it."""
+    """A module of ours. It reports being changed, which spares the guard looking inside it."""
 
     edits = 0  # to any that a snapshot holds
 
     def __setattr__(self, name: str, value: Any) -> None:
         _Tuned.edits += "watched" in vars(self)
         super().__setattr__(name, value)
-
-
-class _Snapshot:
-    """Some modules as they are now, to tell later whether someone has changed them."""
-
-    def __init__(self, *roots: nn.Module | None, classes: Sequence[type] = ()) -> None:
-        self.modules = [module for root in roots if root is not None for module in root.modules()]
-        self.parameters = [p for m in self.modules for p in m.parameters(recurse=False)]
-        self.hooks: list[dict[Any, Any]] = [nn.modules.module._global_forward_hooks]
-        self.hooks.append(nn.modules.module._global_forward_pre_hooks)
-        self.hooks += [h for m in self.modules for h in (m._forward_hooks, m._forward_pre_hooks)]
-        self.tables: list[dict[str, Any]] = []
-        for module in self.modules:
-            if isinstance(module, _Tuned):
-                vars(module)["watched"] = True
-            else:
-                self.tables += filter(None, (vars(module), module._modules, module._parameters))
-        kinds = {kind for module in self.modules for kind in type(module).__mro__[:-2]} - {_Tuned}
-        self.tables += map(vars, kinds | {*classes})
-        others = (x for m in self.modules for x in (m._buffers | vars(m) | {"packed": 0}).values())
-        self.tensors = [*self.parameters, *(x for x in others if isinstance(x, Tensor))]
-        self.held = [tensor.detach() for tensor in self.tensors]  # C may have their addresses
-        self.copies, self.state = list(map(dict, self.tables)), self.read()
-
-    def read(self) -> list[object]:
-        return [_Tuned.edits, any(self.hooks), list(map(_stamp, self.tensors))]
-
-    def hooked(self) -> bool:
-        """Whether any has a hook, or a method of its own in place of its class's."""
-        own = (getattr(type(m), name, None) for m in self.modules for name in vars(m))
-        return any(self.hooks) or any(map(inspect.isfunction, own))
-
-    def changed(self) -> bool:
-        try:
-            return self.tables != self.copies or self.read() != self.state
-        except RuntimeError:  # two tensors were compared, so one has taken the other's place
-            return True
 
 
 class _Packed(_Tuned):

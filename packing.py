@@ -9,6 +9,7 @@ So each is probed before use, and where none works the layer stays an `nn.Linear
 import functools
 import itertools
 import math
+import re
 import subprocess
 import warnings
 import weakref
@@ -19,9 +20,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cpu._guard import _Snapshot
 from cpu.fused import fuse
 from errors import note
-from kernel import Norm, Prefetching, _needs_gradient, _Packed, _Snapshot, _stamp
+from kernel import Norm, Prefetching, _needs_gradient, _Packed, _stamp, build, native_lanes
 
 SMALLEST = 2**16  # weights; below this, a call's overhead outweighs the product
 
@@ -129,9 +131,13 @@ def pack(linear: nn.Linear, traceable: bool = False) -> nn.Module:
 
 @functools.cache
 def _miss_the_compiler() -> None:
-    note(
-        "no C compiler could build our kernel. With gcc or clang, decoding is about twice as fast."
-    )
+    cause = "no C compiler could build our kernel. With gcc or clang,"
+    try:
+        build(native_lanes())
+    except Exception as error:  # as in `works`. A compiler that ran has told us what is wrong.
+        if found := re.search(rb".*error.*", getattr(error, "stderr", None) or b""):
+            cause = f"our C does not compile ({found[0].decode(errors='replace')}). With it,"
+    note(f"{cause} decoding is about twice as fast.")
 
 
 class LeanNorm(nn.Module):

@@ -30,12 +30,11 @@ from cli import __version__ as __version__
 from data.benchmarks import load_prompts
 from data.prompts import _read_turns, read_stdin, to_prompt
 from drafter import Drafter
-from engine import PROPOSERS, _hand_over, warm_up
+from engine import PROPOSERS, _hand_over, _set_by_hand, _watch, warm_up
 from errors import UserError, _deferred_interrupt, harmless, note, run
-from kernel import _Snapshot
 from locate import Setup
 from measure import measure, speed, tau
-from model import Cache, Mask, Rotary, Target
+from model import Target
 from sampler import Sampler
 from speculative import Decoder, Round
 from tokenizer import Stream, Tokenizer
@@ -74,8 +73,7 @@ class Model:
         else:  # with no drafter, lookup alone
             size = flags.tree_size
             decoder = engine.decoder(engine.tree(size)) if size else engine.paced()
-        modules = _Snapshot(self.target, self.drafter, classes=(Rotary, Mask, Cache))
-        self._engine, self.decoder, self._modules = engine, decoder, modules
+        self._engine, self.decoder, self._modules = engine, decoder, _watch(engine, decoder)
 
     def _decoder_for(self, flags: SampleFlags, length: int) -> Decoder:
         """A new one for other sampling settings, a longer text, or modules that were edited."""
@@ -85,7 +83,9 @@ class Model:
             doubled = min(2 * length, self.setup.context)
             capacity = doubled if length > engine.capacity else engine.capacity
             self._assemble(sampler=sampler, capacity=capacity, recalibrate=False)
-            if not edited:
+            if lost := _set_by_hand(old):
+                note(f"this call needs a new decoder, without the {lost[0]} that the old was given")
+            elif not edited:
                 _hand_over(old, self.decoder)
         return self.decoder
 
@@ -97,7 +97,8 @@ class Model:
         with self._lock:
             decoder = self._decoder_for(flags, len(prompt) + room)
         # The caches keep what this prompt shares with the last text, unless a hook may have a say.
-        rounds = decoder.generate(prompt, room, seed, index, reuse=not self._modules.hooked())
+        reuse = not (self._modules.hooked() or _set_by_hand(decoder))
+        rounds = decoder.generate(prompt, room, seed, index, reuse=reuse)
         if flags.stop:
             rounds = _until(flags.stop, rounds, self.tokenizer, prompt)
         while True:

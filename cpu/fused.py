@@ -1,18 +1,14 @@
 """Runs the layers of a target or a drafter through layer.c, for as long as that is the same thing.
 
 model.py stays the definition. The Python layers run instead when a gradient is needed or a shape is
-not one that C expects, and, with a note, when they have been edited, replaced or hooked.
+not one that C expects, and, with a note, when they have been edited (see _guard.py).
 """
 
-import ast
 import ctypes
 import functools
-import hashlib
-import inspect
 import operator
-import textwrap
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_float, c_long, c_void_p
 from typing import Any, NamedTuple
 
@@ -21,32 +17,28 @@ from torch import Tensor
 
 from baselines.eagle3 import Eagle3, EagleLayer
 from baselines.stepwise import StepConfig
+from cpu._guard import (
+    _DRAFTER,
+    _EAGLE,
+    _TARGET,
+    Unfit,
+    _Guard,
+    _own_methods,
+    _said,
+    _step_aside,
+    _written_for,
+)
+from cpu._guard import fingerprint as fingerprint
 from drafter import Attend, Drafter, InjectedAttention, KeysValues
-from errors import note
-from kernel import Norm, Prefetching, _check, _Snapshot, build, native_lanes
+from kernel import Norm, Prefetching, _check, build, native_lanes
 from model import MLP, Attention, Cache, Layer, Mask, Pass, Rotary, StackConfig, Target
 
-# The `fingerprint` of the Python that layer.c repeats. Whoever edits both alike updates this.
-WRITTEN_FOR = "637724848b91e979"
+WRITTEN_FOR = _written_for(_EAGLE)
 
 
-def mirrored() -> tuple[Callable[..., Any], ...]:
-    return (
-        *(Target.run_layers, Drafter.run_layers, Layer.forward, MLP.forward, Attention.forward),
-        *(InjectedAttention.forward, InjectedAttention.heads, Rotary.__call__, Mask.__call__),
-        *(Cache.write, Cache.read, Eagle3.run_layers, EagleLayer.forward),
-    )
-
-
-@functools.cache
-def fingerprint(*functions: Callable[..., Any]) -> str:
-    """A hash of their code, whatever its comments and layout."""
-    try:
-        sources = [textwrap.dedent(inspect.getsource(f.__code__)) for f in functions]
-        code = "".join(ast.unparse(ast.parse(source)) for source in sources)
-    except (OSError, TypeError, AttributeError, SyntaxError):  # one was typed at a prompt, say
-        return "unknown"
-    return hashlib.sha256(code.encode()).hexdigest()[:16]
+def mirrored() -> tuple[Any, ...]:
+    """The modules of which layer.c repeats a part."""
+    return _EAGLE
 
 
 def struct(*groups: tuple[str, Any]) -> Any:
@@ -63,10 +55,6 @@ CPass = struct(
     ("normed qkv heads gate_up active spans", c_void_p),
     ("more_room first", c_long),
 )
-
-
-class Unfit(Exception):
-    """Why the layers cannot go through C."""
 
 
 def c_norm(module: Any, width: int) -> Any:
@@ -129,38 +117,20 @@ class Stores(NamedTuple):
     head_stride: int
 
 
-class Fused:
+class Fused(_Guard):
     """One stack of layers as C sees it. It is worked out again whenever the stack has changed."""
 
-    snapshot: _Snapshot
-
     def __init__(self) -> None:
-        self.seen: tuple[object, ...] = ()
-        self.reason = ""  # why C is not used
         self.caches: weakref.WeakKeyDictionary[Cache, Stores | None] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> Any:
         return Fused, ()  # a copy of the model has other addresses
 
     def usable(self, owner: "_Owner") -> bool:
-        if self.seen != (*owner.layers, mirrored()) or self.snapshot.changed():
-            self.seen, self.snapshot = (), _Snapshot(*owner.layers)
-            before, self.reason = self.reason, ""
-            try:
-                self.prepare(owner)
-            except Unfit as unfit:
-                self.reason = str(unfit)
-            self.seen = (*owner.layers, mirrored())  # only now: `prepare` may have been interrupted
-            if self.reason not in ("", before):
-                kind = "target" if isinstance(owner, Target) else "drafter"
-                note(f"the {kind}'s layers run in Python, and so more slowly: {self.reason}")
-        return not self.reason
+        set_up = functools.partial(self.prepare, owner)
+        return self._allows(owner._what, owner._sources, [*owner.layers], set_up)
 
     def prepare(self, owner: "_Owner") -> None:
-        if self.snapshot.hooked():
-            raise Unfit("they have hooks")
-        if fingerprint(*mirrored()) != WRITTEN_FOR:
-            raise Unfit("their code is not what cpu/layer.c was written for")
         self.config = config = owner.config
         self.caches.clear()
         if config.head_dim % 2 or config.heads % config.kv_heads:
@@ -186,6 +156,9 @@ class Fused:
 
     def stores_of(self, cache: Cache, texts: int) -> Stores | None:
         """Those of a cache are worked out once, since a pass leaves the processor's caches cold."""
+        if type(cache) is not Cache or _own_methods(cache):
+            _step_aside("the layers run", "their cache has methods of its own")
+            return None
         known, layers = self.caches.get(cache), cache.layers
         same = known and len(known.tensors) == len(layers) and known.texts == texts
         if not (known and same and all(map(operator.is_, known.tensors, layers))):
@@ -257,6 +230,7 @@ def trial_inputs(owner: "_Owner", S: int) -> tuple[Any, ...]:
 
 class FusedTarget(Target):
     fused: Fused
+    _what, _sources = "the target's layers run", _TARGET
 
     def run_layers(self, x: Tensor, at: Pass, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
         return (self.fused.usable(self) and self.in_c(x, at, taps)) or super().run_layers(
@@ -266,10 +240,8 @@ class FusedTarget(Target):
     def in_c(self, x: Tensor, at: Pass, taps: Sequence[int]) -> tuple[Tensor, Tensor] | None:
         if not at.cache:
             return self.fused(x, at.rotate, at.attend, None, 0, None, taps)
-        if type(at.cache) is not Cache:
-            return None
         stores = self.fused.stores_of(at.cache, len(x))
-        return self.fused(x, at.rotate, at.attend, stores, at.keys, at.rows, taps)
+        return stores and self.fused(x, at.rotate, at.attend, stores, at.keys, at.rows, taps)
 
     def trial(self) -> tuple[Tensor, Tensor | None]:
         x, cache, rotate, attend = trial_inputs(self, 8)
@@ -280,6 +252,7 @@ class FusedTarget(Target):
 
 class FusedDrafter(Drafter):
     fused: Fused
+    _what, _sources = "the drafter's layers run", _DRAFTER
 
     def run_layers(
         self, x: Tensor, context: list[KeysValues], rotate: Rotary, attend: Attend
@@ -296,13 +269,14 @@ class FusedDrafter(Drafter):
 
 class _FusedEagle(Eagle3):
     fused: Fused
+    _what, _sources = "the drafter's layers run", _EAGLE
 
     def run_layers(self, embedded: Tensor, states: Tensor, at: Pass) -> Tensor:
         done = self.fused.usable(self) and self.in_c(embedded, states, at)
         return done[0] if done else super().run_layers(embedded, states, at)
 
     def in_c(self, embedded: Tensor, x: Tensor, at: Pass) -> tuple[Tensor, Tensor] | None:
-        stores = self.fused.stores_of(at.cache, len(x)) if type(at.cache) is Cache else None
+        stores = self.fused.stores_of(at.cache, len(x)) if at.cache else None
         given = self.midlayer.inputs(embedded, x)
         return stores and self.fused(x, at.rotate, at.attend, stores, at.keys, at.rows, (), given)
 
@@ -319,6 +293,10 @@ _Owner = FusedTarget | FusedDrafter | _FusedEagle
 def fuse(model: Any) -> None:
     """Makes a packed target or drafter one of the subclasses above. A tiny one stays as it is."""
     kinds: dict[type, Any] = {Target: FusedTarget, Drafter: FusedDrafter, Eagle3: _FusedEagle}
-    if type(model) in kinds and any(hasattr(m, "packed") for m in _Snapshot(*model.layers).modules):
+    if type(model) in kinds and any(
+        hasattr(m, "packed") for x in model.layers for m in x.modules()
+    ):
+        if type(model) is Target:
+            _said.clear()
         model.__class__, model.fused = kinds[type(model)], Fused()
         model.fused.usable(model)

@@ -3,32 +3,47 @@
 import functools
 from ctypes import c_float, c_long, c_uint32, c_void_p
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cpu.fused import fingerprint, readable
+import sampler as in_python
+from cpu._guard import Unfit, _Guard, _written_for
+from cpu.fused import readable
 from kernel import build, native_lanes
 from sampler import Sampler
 
-WRITTEN_FOR = "5d0ea63359fcf878"
+WRITTEN_FOR = _written_for([in_python])
 
 
-def mirrored() -> tuple[object, ...]:
-    return Sampler.uniform, Sampler.perturb
+def mirrored() -> tuple[Any, ...]:
+    """The module of which noise.c repeats a part."""
+    return (in_python,)
 
 
-class FusedSampler(Sampler):
+def _uniform(out: Tensor, seed: int) -> Tensor:
+    build(native_lanes()).uniform(c_void_p(out.data_ptr()), c_long(len(out)), c_uint32(seed))
+    return out
+
+
+class FusedSampler(Sampler, _Guard):
+    def _in_c(self) -> bool:
+        return self._allows("the sampler runs", mirrored(), (), self._set_up, [self])
+
+    def _set_up(self) -> None:
+        if not draws_as_torch():
+            raise Unfit("this torch draws other random numbers than cpu/noise.c")
+
     def uniform(self, out: Tensor, seed: int) -> Tensor:
-        if not readable(out, out.numel()):
-            return super().uniform(out, seed)
-        build(native_lanes()).uniform(c_void_p(out.data_ptr()), c_long(len(out)), c_uint32(seed))
-        return out
+        in_c = self._in_c() and readable(out, out.numel())
+        return _uniform(out, seed) if in_c else super().uniform(out, seed)
 
     def perturb(self, logits: Tensor, positions: Tensor) -> Tensor:
         ring, vocabulary = self.noise.shape
         rows = [position % ring for position in positions.tolist()]
-        if not (readable(logits, len(rows), vocabulary) and readable(self.noise, ring, vocabulary)):
+        whole = readable(logits, len(rows), vocabulary) and readable(self.noise, ring, vocabulary)
+        if not (self._in_c() and whole):
             return super().perturb(logits, positions)
         out = torch.empty_like(logits)
         build(native_lanes()).perturb(
@@ -41,12 +56,9 @@ class FusedSampler(Sampler):
 
 @functools.cache
 def draws_as_torch() -> bool:
-    ours, theirs = (
-        kind().uniform(torch.empty(1300), 2**55 + 9) for kind in (FusedSampler, Sampler)
-    )
+    ours, theirs = (draw(torch.empty(1300), 2**55 + 9) for draw in (_uniform, Sampler().uniform))
     return ours.equal(theirs)
 
 
 def fused_sampler(sampler: Sampler) -> Sampler:
-    same = type(sampler) is Sampler and fingerprint(*mirrored()) == WRITTEN_FOR
-    return FusedSampler(**asdict(sampler)) if same and draws_as_torch() else sampler
+    return FusedSampler(**asdict(sampler)) if type(sampler) is Sampler else sampler

@@ -1,8 +1,7 @@
-"""trees.TreeProposer through search.c, for as long as that is the same thing: see fused.py."""
+"""trees.TreeProposer through search.c, for as long as that is the same thing: see _guard.py."""
 
 import ctypes
 import math
-from collections.abc import Callable
 from ctypes import c_float, c_long, c_void_p
 from typing import Any, cast
 
@@ -10,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import drafter
 import lookup
-import trees
-from cpu import fused
+from cpu._guard import _DRAFTER, _Guard, _written_for
 from cpu.fused import (
     CLayer,
     CMatrix,
@@ -23,31 +20,22 @@ from cpu.fused import (
     Unfit,
     c_matrix,
     c_norm,
-    fingerprint,
     readable,
     struct,
 )
-from drafter import Drafter, InjectedAttention
-from errors import note
 from extras import PreviousTokenHead
-from kernel import _check, _Snapshot, _stamp, build, native_lanes
-from model import Cache, Mask, Rotary
+from kernel import _check, _stamp, build, native_lanes
+from model import Cache, Rotary
 from pace import Pacer
-from speculative import Draft, Proposer
-from trees import Candidates, TreeProposer
+from speculative import Draft
+from trees import TreeProposer
 
-WRITTEN_FOR = "0a824eee77ff4205"
+WRITTEN_FOR = _written_for(_DRAFTER)
 
 
-def mirrored() -> tuple[Callable[..., Any], ...]:
-    return (
-        *(Drafter.fuse, Drafter.inject, Drafter.forward, InjectedAttention.inject, Mask.__init__),
-        *(drafter.sees, drafter.block_mask, Proposer.observe, Proposer.fill_block),
-        *(TreeProposer.observe, TreeProposer.propose, TreeProposer.candidates),
-        *(Candidates.__init__, Candidates.number, Candidates.predict),
-        *(lookup.match_lengths, lookup.extend, lookup._guess, lookup._shares, lookup.mix),
-        *(PreviousTokenHead.forward, PreviousTokenHead.lean, trees._with_noise, Pacer.too_unlikely),
-    )
+def mirrored() -> tuple[Any, ...]:
+    """The modules of which search.c repeats a part."""
+    return _DRAFTER
 
 
 CInjection = struct(("layers", CPass), ("fc", CMatrix), ("shares", c_void_p))
@@ -64,11 +52,8 @@ CSearch = struct(
 NODE = np.dtype([("token", "i8"), ("parent", "i8"), ("score", "f4")], align=True)
 
 
-class FusedProposer(TreeProposer):
+class FusedProposer(TreeProposer, _Guard):
     search: Any = None  # a CSearch, or None while the Python runs
-    reason = ""
-    seen: tuple[object, ...] = ()
-    snapshot: _Snapshot
 
     def allocate(self, capacity: int) -> None:
         super().allocate(capacity)
@@ -76,38 +61,30 @@ class FusedProposer(TreeProposer):
         self.seen = ()
 
     def settings(self) -> tuple[object, ...]:
-        """All that the C was set up from, but for what is inside the modules."""
-        parts: tuple[object, ...] = (
-            getattr(self, "drafter", None),
-            getattr(self, "cache", None),
-            self.head,
-            self.frequent,
-        )
-        parts += (self.target.embed_tokens, self.target.lm_head)
+        """All that the C was set up from, but for the networks."""
         tensors = [_stamp(t) for t in (self.weights, self.vocabulary) if t is not None]
-        return *parts, tensors, self.use_lookup, self.slots, mirrored(), fused.mirrored()
+        return getattr(self, "cache", None), tensors, self.use_lookup, self.slots
 
     def in_c(self) -> bool:
-        if self.seen != (settings := self.settings()) or self.snapshot.changed():
-            self.seen = ()
-            self.prepare()
-            self.seen = settings
+        target, drafter = self.target, self.drafter if self.slots else None
+        networks = target.embed_tokens, target.lm_head, self.frequent, self.head, drafter
+        objects, what = (
+            (self, self.pacer, getattr(self, "cache", None)),
+            "the search for drafts runs",
+        )
+        if not self._allows(what, _DRAFTER, networks, self._set_up, objects, self.settings()):
+            self.search = None
         return self.search is not None
 
     def prepare(self) -> None:
-        target, before = self.target, self.reason
-        used = (target.embed_tokens, target.lm_head, self.frequent, self.head)
-        self.snapshot = _Snapshot(*used, self.drafter if self.slots else None)
-        self.search, self.reason = None, ""
-        try:
-            if self.snapshot.hooked() or fingerprint(*mirrored()) != WRITTEN_FOR:
-                raise Unfit("its code is hooked, or is not what cpu/search.c was written for")
-            search = self.for_lookup()
-            self.search = self.with_drafter(search) if self.slots else search
-        except Unfit as unfit:
-            self.reason = str(unfit)
-            if self.reason != before and (not self.slots or type(self.drafter) is FusedDrafter):
-                note(f"the search for drafts runs in Python, and so more slowly: {unfit}")
+        self.seen = ()
+        self.in_c()
+
+    def _set_up(self) -> None:
+        if type(self) is not FusedProposer or not (self.pacer is None or type(self.pacer) is Pacer):
+            raise Unfit("the proposer or its pacer is of another class")
+        search = self.for_lookup()
+        self.search = self.with_drafter(search) if self.slots else search
 
     def for_lookup(self) -> Any:
         vocabulary, search = self.target.config.vocab_size, CSearch()
@@ -125,8 +102,10 @@ class FusedProposer(TreeProposer):
         model: Any = self.drafter
         config, target = model.config, self.target
         H, V, T, D = config.width, target.config.vocab_size, len(config.taps), config.layers
-        if type(model) is not FusedDrafter or not model.fused.usable(model):
-            raise Unfit("the drafter's layers do")
+        if type(model) is not FusedDrafter:
+            raise Unfit("the drafter is small, untuned or of another class")
+        if not model.fused.usable(model):
+            raise Unfit(model.fused.reason)
         self.tables = [target.embed_tokens.weight.detach(), target.lm_head.weight.detach()]
         plain = type(target.embed_tokens) is nn.Embedding and type(self.cache) is Cache
         if not (plain and all(readable(t, V, H) for t in self.tables) and config.mask_id < V):
@@ -204,7 +183,7 @@ class FusedProposer(TreeProposer):
         search: Any
         search, pacer, at = self.in_c() and self.search, self.pacer, int(length)
         whole = text.dtype is torch.long and text.is_cpu and text.stride() == (1,)
-        known = search and whole and (pacer is None or type(pacer) is Pacer) and self.width > 0
+        known = search and whole and self.width > 0
         if not (known and self.window >= 0 and 0 <= at < min(text.shape[0], self.capacity)):
             return super().propose(text, length, keys)
         search.noise, search.noise_weight = None, (weight := self.noise_weight())

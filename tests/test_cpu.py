@@ -133,12 +133,14 @@ def proposers(rng, kind, paced):
 @pytest.mark.parametrize("kind", ["head", "lookup head", "vocabulary", "published", "lookup"])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_search_in_c_finds_the_nodes_that_python_does(kind, seed, lanes, monkeypatch):
-    rng, scores, choose = random.Random(f"{kind} {seed}"), [], Pacer.choose_size
+    rng, scores = random.Random(f"{kind} {seed}"), []
+
+    def spy(frame, event, _):  # a patch of `choose_size` would count as an edit
+        if event == "call" and frame.f_code is Pacer.choose_size.__code__:
+            scores.append(frame.f_locals["scores"].tolist())
+
     torch.manual_seed(seed)
     torch.set_num_threads(rng.choice([1, 3]))
-    monkeypatch.setattr(
-        Pacer, "choose_size", lambda p, s: scores.append(s.tolist()) or choose(p, s)
-    )
     in_python, in_c = proposers(rng, kind, paced=True)
     sampler = Sampler(0.9 * (seed % 2))
     prompt = [rng.randrange(8) for _ in range(rng.randint(1, 40))]
@@ -155,9 +157,11 @@ def test_the_search_in_c_finds_the_nodes_that_python_does(kind, seed, lanes, mon
             with monkeypatch.context() as patch, torch.inference_mode():
                 if decoder.proposer is in_c and not (kind == "published" and seed % 2):
                     patch.setattr(lookup.F, "pad", None)  # which the Python search calls
+                sys.setprofile(spy)
                 drafts.append(
                     decoder.proposer.propose(decoder.text, decoder.length, torch.arange(100))
                 )
+                sys.setprofile(None)
         theirs, ours = ([s for s in found if s > 1e-6] for found in scores[-2:])
         assert ours == pytest.approx(theirs, rel=2e-3)
         assert in_c.pacer.levels == in_python.pacer.levels
@@ -198,8 +202,9 @@ def test_the_noise_is_torchs_bit_for_bit(vocabulary):
         sampler.allocate(3, vocabulary, logits)
         sampler.start(2**40, 1, 5)
         sampler.draw_until(8)
-    assert type(samplers[1]) is noise.FusedSampler and samplers[0].noise.equal(samplers[1].noise)
-    torch.testing.assert_close(*(sampler.perturb(logits, positions) for sampler in samplers))
+    assert samplers[1]._in_c() and samplers[0].noise.equal(samplers[1].noise)
+    twins = copy.deepcopy(samplers)
+    torch.testing.assert_close(*(sampler.perturb(logits, positions) for sampler in twins))
 
 
 @pytest.mark.parametrize("module", [fused, search, noise])

@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import REFERENCE, ROOT
+from helpers import HAS_COMPILER, REFERENCE, ROOT
 
 from cli import _MODULES, ROOMS, __version__, _qualified
 
@@ -78,7 +78,19 @@ def install(kind, clone):
     zipfile.ZipFile(f"nanodflash-{__version__}-py3-none-any.whl").extractall("site")
 
 
+KEEPS_THE_C = f"""
+import nanodflash.packing
+from nanodflash.cpu import fused, noise, search
+assert all(fused.fingerprint(*m.mirrored()) == m.WRITTEN_FOR for m in (fused, noise, search))
+nanodflash.packing.SMALLEST = 0
+model = nanodflash.load({str(REFERENCE / "target")!r}, {str(REFERENCE / "dflare")!r}, device="cpu")
+assert model.generate("Hi", max_new_tokens=4, temperature=1)
+assert not {HAS_COMPILER} or model.decoder.proposer.in_c() and model.decoder.sampler._in_c()
+"""
+
+
 def python(program):
+    program += KEEPS_THE_C
     environment = os.environ | {"PYTHONPATH": f"site{os.pathsep}{ROOT / 'tests/released'}"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 

@@ -1,0 +1,298 @@
+"""An edit either runs, or cannot matter: with the C at hand, all is as it is with `tune=False`."""
+# ruff: noqa: E501
+
+import functools
+import importlib
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import REFERENCE, ROOT, needs_gcc, recorded, reference, tiny_extras
+
+from checkpoint import BUNDLED, Origin, drafter_files
+from cli import _MODULES
+from files import write_files
+
+pytestmark = needs_gcc
+PROMPT = recorded()[0]["prompt_ids"]
+EAGLE = ROOT / "tests/released/e1ab0c2/run/eagle3"
+
+
+def ours():
+    return [name for name in sys.modules if name.split(".")[0] in _MODULES]
+
+
+@pytest.fixture(scope="session")
+def clone(tmp_path_factory):
+    """A copy of the source, and the reference drafter with every extension."""
+    root = tmp_path_factory.mktemp("clone")
+    for path in (path for name in _MODULES for p in (f"{name}.*", name) for path in ROOT.glob(p)):
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, root / path.name)
+    torch.manual_seed(0)
+    extras = tiny_extras(drafter := reference("dflare")[1])
+    extras.head.down.weight.mul_(0.2)
+    write_files(root / "drafter", drafter_files(drafter, extras, Origin(str(REFERENCE / "target"))))
+    return root
+
+
+@pytest.fixture
+def imported(clone, monkeypatch):
+    """Imports the copy afresh, with one piece of a file replaced, or with more at its end."""
+    for name in ours():
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.syspath_prepend(clone)
+    touched = []
+
+    def rewrite(file, text):
+        modified = (clone / file).stat().st_mtime + 2  # or else cached bytecode may be taken
+        (clone / file).write_text(text, encoding="utf-8")
+        os.utime(clone / file, (modified, modified))
+
+    def call(file=None, old="", new=""):
+        for name in ours():
+            del sys.modules[name]
+        if file:
+            source = (ROOT / file).read_text(encoding="utf-8")
+            assert not old or source.count(old) == 1
+            touched.append(file)
+            rewrite(file, source.replace(old, new) if old else source + new)
+        importlib.import_module("sample")
+        code = SimpleNamespace(**{name: sys.modules[name] for name in ours()})
+        code.packing.SMALLEST = 0
+        costs = code.pace.Costs(0.02, 0.002, {n: 1 + n / 200 for n in range(1, 17)})
+        code.engine.Engine.costs = lambda *_: costs
+        code.load = functools.partial(
+            code.sample.load, REFERENCE / "target", drafter=clone / "drafter", device="cpu"
+        )
+        return code
+
+    yield call
+    for name in ours():
+        del sys.modules[name]
+    for file in touched:
+        rewrite(file, (ROOT / file).read_text(encoding="utf-8"))
+
+
+def run(model, temperature=0.0, prompt=PROMPT):
+    rounds = model.rounds(prompt, max_new_tokens=12, temperature=temperature, seed=1)
+    return [(gained.tokens, gained.draft, gained.parents) for gained in rounds]
+
+
+def notes(capsys):
+    return re.findall("(.*) in Python", capsys.readouterr().err)
+
+
+def in_c(model):
+    proposer = model.decoder.proposer
+    found = {"target": model.target.fused.usable(model.target)}
+    found["drafter"] = proposer.drafter.fused.usable(proposer.drafter)
+    found["search"] = hasattr(proposer, "in_c") and proposer.in_c()
+    return {part for part, usable in found.items() if usable}
+
+
+FILL_BLOCK = """    def fill_block(self, *arguments):
+        return super().fill_block(*arguments).flip(0)
+
+    def noise_weight("""
+LONG_PASSES = """    def __call__(self, x, *rest):
+        return super().__call__(x, *rest) * (0.5 if x.shape[1] > 8 else 1)
+
+    def forward(self, x: Tensor, *attention_args"""
+MASK_AGAIN = """
+def block_mask(positions, S, B):
+    return (torch.arange(S + B) >= S).repeat(1, B, 1)
+"""
+SUBCLASS = """
+class Candidates(Candidates):
+    def predict(self, slot, previous):
+        return super().predict(slot, previous).roll(1, -1)
+"""
+HEADS_AGAIN = """
+class InjectedAttention(InjectedAttention):
+    def heads(self, projection, x):
+        return super().heads(projection, x).flip(1)
+"""
+# What is edited: the file, the old text (or none, to add at the end), and the new.
+SOURCE_EDITS = {
+    "target: activation": ("model.py", "F.silu(gate)", "F.relu(gate)"),
+    "target: added method": ("model.py", "    def forward(self, x: Tensor, *attention_args", LONG_PASSES),
+    "target: RoPE": ("model.py", "x * self.cos, swapped", "x * self.cos, -swapped"),
+    "target: attention": ("model.py", "(grouped, k, v, self.bias)", "(grouped, k, v, self.bias, scale=0.02)"),
+    "target: late rows of the cache": ("model.py", "values.index_copy_(2, rows, v)", "values.index_copy_(2, rows, v * (rows < 9)[:, None])"),
+    "target: patched at the end": ("model.py", "", "MLP.__call__ = lambda m, x: m.forward(x) * (x.shape[1] < 9)\n"),
+    "drafter: attention": ("drafter.py", "torch.cat([context_v, v], 2)", "torch.cat([-context_v, v], 2)"),
+    "drafter: mask": ("drafter.py", "key < anchor\n", "key < anchor - 9\n"),
+    "drafter: fusion": ("drafter.py", "self.layer_fusion_weights.softmax(-1)", "(-9 * self.layer_fusion_weights).softmax(-1)"),
+    "drafter: injection": ("drafter.py", "return rotate(self.k_norm(k)), v", "return self.k_norm(k), v"),
+    "drafter: block": ("drafter.py", "slots == 0, anchors", "slots >= 0, anchors"),
+    "drafter: subclass": ("drafter.py", "", HEADS_AGAIN),
+    "search: added fill_block": ("trees.py", "    def noise_weight(", FILL_BLOCK),
+    "search: block_mask defined twice": ("speculative.py", "", MASK_AGAIN),
+    "search: another import": ("trees.py", "import torch.nn.functional as F", "from types import SimpleNamespace\nF = SimpleNamespace(linear=lambda h, w, b: h @ w.T * 3 + b)"),
+    "search: subclass": ("trees.py", "", SUBCLASS),
+    "search: observe": ("speculative.py", "self.cache.write(layer, positions, k, v)", "self.cache.write(layer, positions, k, -v)"),
+    "search: lookup": ("lookup.py", "index_add_(1, columns, shares)", "index_add_(1, columns, shares * 0)"),
+    "search: head": ("extras.py", "hidden + self.down(", "hidden - 9 * self.down("),
+    "search: pacer": ("pace.py", "not scores[0].item() > self.least_score()", "True"),
+    "sampler: perturb": ("sampler.py", "alpha=self.temperature)", "alpha=-self.temperature)"),
+    "sampler: uniform defined twice": ("sampler.py", "", "Sampler.uniform = lambda self, out, seed: out.fill_(0.5)\n"),
+    "eagle: layer": ("baselines/eagle3.py", "x = states + self.self_attn", "x = -states + self.self_attn"),
+    "eagle: added method": ("baselines/eagle3.py", "    def inputs(", "    def __call__(self, e, s, at):\n        return self.forward(e, s, at) * (1 if s.shape[1] == 3 else -1)\n\n    def inputs("),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", SOURCE_EDITS)
+def test_an_edit_to_the_source_is_what_runs(name, imported, capsys):
+    part = name.split(":")[0]
+    options = {"drafter": EAGLE, "tree_size": 5} if part == "eagle" else {}
+    warmth = 1.5 * (part == "sampler")
+    before = run(imported().load(**options), warmth)
+    assert not notes(capsys)
+    code = imported(*SOURCE_EDITS[name])
+    model, plain = code.load(**options), code.load(**options, tune=False)
+    assert run(model, warmth) == run(plain, warmth) != before
+    assert run(model, warmth / 2) == run(plain, warmth / 2)  # which may make another decoder
+    assert len(notes(capsys)) == 1
+    kept = {"target": set(), "sampler": {"target", "drafter", "search"}}.get(part, {"target"})
+    assert in_c(model) == kept
+
+
+def flipped(method):
+    return functools.wraps(method)(lambda *arguments: method(*arguments).flip(0))
+
+
+def rolled(code):
+    class Sub(code.trees.Candidates):
+        def predict(self, slot, previous):
+            return super().predict(slot, previous).roll(1, -1)
+
+    return Sub
+
+
+def subclassed(proposer):
+    kind = type(proposer)
+    proposer.__class__ = type("Sub", (kind,), {"fill_block": flipped(kind.fill_block)})
+
+
+def spoil_writes(cache):
+    write = cache.write
+    cache.write = lambda layer, rows, k, v: write(layer, rows, k, -v)
+
+
+def anchors_only(anchor, query, key, S, B):
+    return (key >= S) & (anchor + query >= 0)
+
+
+def replace(owner, name, wrap):
+    setattr(owner, name, wrap(getattr(owner, name)))
+
+
+# Each is given the modules, and a model that has already answered.
+REPLACEMENTS = {
+    "target: method": lambda c, m: setattr(c.model.MLP, "forward", lambda _, x: x),
+    "target: added method": lambda c, m: setattr(c.model.MLP, "__call__", lambda s, x: s.forward(x) * (x.shape[1] == 3)),
+    "target: own method": lambda c, m: setattr(m.target.layers[1].mlp, "forward", lambda x: x),
+    "target: the cache's own method": lambda c, m: spoil_writes(m.decoder.cache),
+    "drafter: function": lambda c, m: setattr(c.drafter, "sees", anchors_only),
+    "drafter: code, as %autoreload does": lambda c, m: setattr(c.drafter.sees, "__code__", anchors_only.__code__),
+    "drafter: the copy's class": lambda c, m: setattr(type(m.decoder.proposer.drafter), "fuse", lambda d, f: [f[:, :, 0]] * d.config.layers),
+    "drafter: hook": lambda c, m: m.drafter.layers[0].mlp.register_forward_hook(lambda *a: -a[2]),
+    "search: class": lambda c, m: setattr(c.trees, "Candidates", rolled(c)),
+    "search: imported name": lambda c, m: replace(c.speculative, "block_mask", lambda f: lambda at, S, B: f(at - 9, S, B)),
+    "search: own fill_block": lambda c, m: replace(m.decoder.proposer, "fill_block", flipped),
+    "search: the proposer's class": lambda c, m: replace(type(m.decoder.proposer), "fill_block", flipped),
+    "search: subclass": lambda c, m: subclassed(m.decoder.proposer),
+    "search: the pacer's own method": lambda c, m: setattr(m.decoder.proposer.pacer, "too_unlikely", lambda _: True),
+    "search: the cache's own method": lambda c, m: spoil_writes(m.decoder.proposer.cache),
+    "sampler: perturb": lambda c, m: setattr(c.sampler.Sampler, "perturb", lambda _, x, at: -x),
+    "sampler: uniform": lambda c, m: setattr(c.sampler.Sampler, "uniform", lambda _, x, s: x.fill_(0.5)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+def test_a_replacement_after_loading_is_what_runs(name, imported, capsys):
+    found, warmth = [], 1.5 * name.startswith("sampler")
+    for tune in (True, False):
+        model = (code := imported()).load(tune=tune)
+        before = run(model, warmth)
+        run(model, warmth, [1])  # so that nothing of the prompt stays in the caches
+        REPLACEMENTS[name](code, model)
+        found.append(run(model, warmth))
+        assert found[-1] == run(model, warmth) != before
+        assert len(notes(capsys)) == tune
+        assert not tune or name.startswith("target") or model.target.fused.usable(model.target)
+    assert found[0] == found[1]
+
+
+def test_a_replacement_is_seen_before_the_guard_is_imported_and_forgotten_once_undone(imported):
+    early = "import trees\nfrom speculative import Proposer\ntrees.TreeProposer.fill_block = "
+    early += "lambda *a: Proposer.fill_block(*a).flip(0)\nimport argparse"
+    before = run(imported().load())
+    code = imported("flags.py", "import argparse", early)  # sample.py's first import
+    model = code.load()
+    assert run(model) == run(code.load(tune=False)) != before
+    del code.trees.TreeProposer.fill_block
+    assert run(model) == before and in_c(model) == {"target", "drafter", "search"}
+
+
+def test_the_engine_takes_the_proposer_that_it_is_given(imported):
+    before = run((code := imported()).load())
+    fill_block = flipped(code.trees.TreeProposer.fill_block)
+    code.engine.TreeProposer = type("Mine", (code.trees.TreeProposer,), {"fill_block": fill_block})
+    assert run(code.load()) == run(code.load(tune=False)) != before
+
+
+def test_a_method_that_a_new_decoder_lacks_is_not_dropped_in_silence(imported, capsys):
+    model = imported().load()
+    replace(model.decoder.proposer, "fill_block", flipped)
+    run(model, 0.5)
+    assert "without the fill_block that" in capsys.readouterr().err
+
+
+HARMLESS = {
+    "comment": ("model.py", "        x = x + self.self", "        # attention\n\n        x = x + self.self"),
+    "docstring": ("model.py", "        gate, up = ", '        """SwiGLU."""\n        gate, up = '),
+    "layout": ("drafter.py", "before_anchor = key < anchor", "before_anchor = (\n key<anchor\n)"),
+    "speculate": ("speculative.py", "    def read(tokens", "    raise SystemExit\n\n    def read(tokens"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_what_cannot_matter_keeps_the_c(name, imported, capsys):
+    run(model := imported(*HARMLESS[name]).load(), 0.7)
+    assert in_c(model) == {"target", "drafter", "search"} and not notes(capsys)
+
+
+def test_on_smollm2_an_edited_search_runs_and_the_target_stays_in_c(imported, smol, capsys):
+    code = imported(*SOURCE_EDITS["search: added fill_block"])
+    found = [code.sample.load(smol, BUNDLED, device="cpu", tree_size=4, tune=x) for x in (1, 0)]
+    assert run(found[0]) == run(found[1])
+    assert in_c(found[0]) == {"target"} and len(notes(capsys)) == 1
+
+
+def test_the_compilers_first_error_is_shown(imported, capsys):
+    model = imported("cpu/layer.c", "", "int broken(void) { return }\n").load(drafter="none")
+    err = capsys.readouterr().err
+    assert re.search(r"layer\.c:\d+:\d+: error", err) and "no C compiler" not in err and run(model)
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14"])
+def test_the_hashes_are_the_same_on_every_python(version):
+    from cpu import _guard
+
+    found = [*Path.home().glob(f".pyenv/versions/{version}.*/bin/python")]
+    if not (python := next(iter(found), shutil.which(f"python{version}"))):
+        pytest.skip(f"there is no Python {version}")
+    program = "from __future__ import annotations\nimport ast, hashlib, re, sys\n"
+    program += inspect.getsource(_guard._syntax) + inspect.getsource(_guard._hash)
+    program += "print(*(_hash(open(f, encoding='utf-8').read()) for f in sys.argv[1:]))"
+    files = [ROOT / name for name in _guard._HASHES]
+    found = subprocess.check_output([python, "-c", program, *files], text=True).split()
+    assert found == list(_guard._HASHES.values())
