@@ -32,7 +32,7 @@ from chat import Prompt
 from checkpoint import find_folder, load_drafter
 from data.benchmarks import load_prompts
 from drafter import Drafter
-from engine import PROPOSERS, Engine, warm_up
+from engine import PROPOSERS, Engine, _choose, warm_up
 from errors import UserError, harmless, note, run
 from extras import Extras
 from kernel import _Packed, in_huge_pages
@@ -118,24 +118,23 @@ class Runner:
 
 
 def our_decoders(engine: Engine, flags: BenchFlags) -> dict[str, Callable[[], Decoder]]:
-    decoders: dict[str, Callable[[], Decoder]] = {
-        name: partial(make, engine)
-        for name, make in PROPOSERS.items()
-        if engine.drafter or name not in ("ours", "paper")
-    }
+    ways = {n: way for n, way in PROPOSERS.items() if engine.drafter or n not in ("ours", "paper")}
     if engine.drafter:
         vocabulary = Extras(engine.drafter.config, getattr(engine.extras, "vocabulary", None))
-        decoders |= {
-            "ours": lambda: engine.default(flags.paper, flags.tree_size),
-            "+pacing": lambda: engine.paced(extras=None, width=1, use_lookup=False),
-            "+vocabulary": lambda: engine.paced(extras=vocabulary, width=1, use_lookup=False),
-            "+head": lambda: engine.paced(width=1, use_lookup=False),
-            "+tree": lambda: engine.paced(use_lookup=False),
-            "+lookup": engine.paced,
+        ways |= {
+            "+pacing": lambda e: e.paced(extras=None, width=1, use_lookup=False),
+            "+vocabulary": lambda e: e.paced(extras=vocabulary, width=1, use_lookup=False),
+            "+head": lambda e: e.paced(width=1, use_lookup=False),
+            "+tree": lambda e: e.paced(use_lookup=False),
+            "+lookup": Engine.paced,
+            **{
+                name: partial(lambda n, e: e.default(size=n), int(name.removeprefix("tree-")))
+                for name in TREES
+            },
         }
-        for name in TREES:
-            decoders[name] = partial(engine.default, size=int(name.removeprefix("tree-")))
-    return decoders
+    choose = partial(_choose, engine, paper=flags.paper, size=flags.tree_size, ways=ways)
+    decoders: dict[str, Callable[[], Decoder]] = {name: partial(choose, name) for name in ways}
+    return decoders | {"plain": partial(choose, "plain", size=None)}  # it comes unasked
 
 
 def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, Runner]:

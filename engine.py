@@ -1,8 +1,10 @@
 """Putting a decoder together: the models, tuned; a proposer; its pacer; compilation."""
 
 import copy
+import functools
+import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -26,7 +28,7 @@ from cpu.fused import FusedTarget
 from cpu.noise import fused_sampler
 from cpu.search import FusedProposer
 from drafter import Drafter
-from errors import UserError
+from errors import UserError, note
 from extras import Extras
 from model import Target, TargetConfig
 from pace import Costs, Pacer
@@ -66,6 +68,7 @@ class Engine:
     def __post_init__(self) -> None:
         self.known: dict[object, Costs] = {}
         self.copies: dict[object, Any] = {}
+        self._note = functools.cache(note)  # each is said once
 
     def tuned(self, module: Any) -> Any:
         if module is None or not self.runtime.packs or _Snapshot(module).hooked():
@@ -143,10 +146,13 @@ class Engine:
     def paced(self, **options: Any) -> Decoder:
         """The default: trees of whatever size pays on this machine. Choosing it in each round
         means waiting for the scores, so a GPU, or a compiled round, has one size."""
-        largest, cpu = max(default_sizes(self.runtime)), self.runtime.device.type == "cpu"
-        pacer = Pacer(self.costs(self.tree(largest, **options)))
-        if cpu and not self.whole_graphs():
-            return self.decoder(self.tree(largest, pacer=pacer, **options))
+        return self._paced(self.tree(max(default_sizes(self.runtime)), **options), **options)
+
+    def _paced(self, largest: TreeProposer, **options: Any) -> Decoder:
+        pacer = Pacer(self.costs(largest))
+        if self.runtime.device.type == "cpu" and not self.whole_graphs():
+            largest.pacer = pacer
+            return self.decoder(largest)
         proposer = self.tree(best_fixed_size(pacer.costs), gate=pacer, **options)
         decoder = self.decoder(proposer)
         key = (str(self.runtime), self.describe(proposer), proposer.size)
@@ -165,16 +171,46 @@ class Engine:
             return self.paced()
         proposer = self.tree(max(default_sizes(self.runtime)))
         dear = self.costs(proposer).level * proposer.slots > DEAREST_SEARCH
-        return self.paced(extras=None) if dear else self.paced()
+        return self.paced(extras=None) if dear else self._paced(proposer)
 
 
-# The ways to draft, for sample.py's --proposer and bench.py's --methods. Add yours here.
+def _lookup(engine: Engine, size: int | None = None) -> Decoder:
+    alone = {"drafter": None, "extras": None}
+    return engine.decoder(engine.tree(size, **alone)) if size else engine.paced(**alone)
+
+
+# The ways to draft, for sample.py's --proposer and bench.py's --methods. Add yours here. One that
+# has a keyword `paper` or `size` is given --paper or --tree-size in it.
 PROPOSERS: dict[str, Callable[[Engine], Decoder]] = {
     "plain": Engine.plain,
     "ours": Engine.default,
     "paper": Engine.paper,
-    "lookup": lambda engine: engine.paced(drafter=None, extras=None),
+    "lookup": _lookup,
 }
+
+
+def _choose(
+    engine: Engine,
+    name: str | None,
+    paper: bool = False,
+    size: int | None = None,
+    ways: Mapping[str, Callable[..., Decoder]] = PROPOSERS,
+) -> Decoder:
+    """From --proposer, --paper and --tree-size to a decoder. Every command comes this way.
+
+    With --paper, that is Decoder(target, Proposer(target, drafter), sampler). Without it,
+    trees.TreeProposer takes the place of Proposer. The verifier is the same.
+    """
+    name = name or ("ours" if engine.drafter or paper else "lookup")
+    name = (
+        "plain" if name == "ours" and not engine.drafter and ways[name] is Engine.default else name
+    )
+    given = {"paper": paper and name not in ("paper", "plain"), "size": size}
+    takes = inspect.signature(ways[name]).parameters
+    for keyword, flag in (("paper", "--paper"), ("size", "--tree-size")):
+        if given[keyword] and keyword not in takes:
+            engine._note(f"{name} decoding cannot obey {flag}, and goes without it")
+    return ways[name](engine, **{k: v for k, v in given.items() if v and k in takes})
 
 
 def _watch(engine: Engine, decoder: Decoder) -> _Snapshot:

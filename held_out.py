@@ -16,7 +16,7 @@ from checkpoint import BUNDLED, load_drafter
 from data.generate import compute_features
 from data.store import Sample
 from drafter import Drafter
-from engine import Engine, warm_up
+from engine import Engine, _choose, warm_up
 from errors import command
 from extras import Extras
 from measure import Result, measure, repetition, speed, tau
@@ -76,21 +76,18 @@ class HeldOut:
     def tau(self, seconds: float) -> float:
         """A quick look: NaN if it was too quick to tell."""
         tokens, deadline = QUICK_TOKENS, time.monotonic() + seconds
-        decoders = {"ours": self.engine(tokens).default(self.paper, TREE)}
+        decoders = {"ours": _choose(self.engine(tokens), "ours", self.paper, TREE)}
         results = self.decode(decoders, tokens, deadline)["ours"]
         return tau(results) if _enough(results) else math.nan
 
     def compare(self, deadline: float, lookup: bool) -> dict[str, list[Result]]:
         """The results of "ours" as sample.py runs it, of "plain", and of "lookup" if asked."""
         tokens, hurried = FINAL_TOKENS, deadline - time.monotonic() < CALIBRATION_SECONDS
-        engine = self.engine(tokens)
-        decoders = {"ours": engine.default(self.paper, TREE if hurried else None)}
-        decoders["plain"] = engine.plain()
+        engine, size = self.engine(tokens), TREE if hurried else None
+        decoders = {"ours": _choose(engine, "ours", self.paper, size)}
+        decoders["plain"] = _choose(engine, "plain")
         if lookup:
-            alone = {"drafter": None, "extras": None}
-            decoders["lookup"] = (
-                engine.decoder(engine.tree(TREE, **alone)) if hurried else engine.paced(**alone)
-            )
+            decoders["lookup"] = _choose(engine, "lookup", size=size)
         for decoder in decoders.values():
             warm_up(decoder)
         return self.decode(decoders, tokens, deadline)

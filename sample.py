@@ -9,6 +9,7 @@ On a terminal, tokens that the drafter guessed are green, and the target's own a
     print(load().generate("Why is the sky blue?", temperature=0.7))
 """
 
+import copy
 import json
 import os
 import secrets
@@ -30,7 +31,7 @@ from cli import __version__ as __version__
 from data.benchmarks import load_prompts
 from data.prompts import _read_turns, read_stdin, to_prompt
 from drafter import Drafter
-from engine import PROPOSERS, _hand_over, _set_by_hand, _watch, warm_up
+from engine import PROPOSERS, _choose, _hand_over, _set_by_hand, _watch, warm_up
 from errors import UserError, _deferred_interrupt, harmless, note, run
 from locate import Setup
 from measure import measure, speed, tau
@@ -63,16 +64,10 @@ class Model:
         return self._engine.drafter
 
     def _assemble(self, **changes: Any) -> None:
-        """With --paper, this comes down to Decoder(target, Proposer(target, drafter), sampler).
-        Without it, trees.TreeProposer takes the place of Proposer. The verifier is the same."""
-        engine = replace(self._engine, **changes)
-        if (flags := self.flags).proposer:
-            decoder = PROPOSERS[flags.proposer](engine)
-        elif engine.drafter or flags.paper or flags.drafter == "none":
-            decoder = engine.default(flags.paper, flags.tree_size)
-        else:  # with no drafter, lookup alone
-            size = flags.tree_size
-            decoder = engine.decoder(engine.tree(size)) if size else engine.paced()
+        engine, flags = copy.copy(self._engine), self.flags  # the copy keeps what was tuned
+        vars(engine).update(changes)
+        name = flags.proposer or ("plain" if flags.drafter == "none" else None)
+        decoder = _choose(engine, name, flags.paper, flags.tree_size)
         self._engine, self.decoder, self._modules = engine, decoder, _watch(engine, decoder)
 
     def _decoder_for(self, flags: SampleFlags, length: int) -> Decoder:

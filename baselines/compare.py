@@ -22,7 +22,7 @@ from bench import PROMPTS, Runner, _take_turns
 from chat import Prompt
 from checkpoint import DEFAULT_TARGET
 from data.benchmarks import load_prompts
-from engine import Engine
+from engine import Engine, _choose
 from errors import run
 from flags import COUNT, POSITIVE, BenchFlags, flag, number, parse
 from locate import Setup
@@ -71,7 +71,7 @@ def chain(setup: Setup, engine: Engine, folder: Path, drafts: int | None = None)
     drafter = setup._load_drafter(folder)[0]
     if drafts:
         drafter.config = replace(drafter.config, block=drafts + 1)
-    return Runner.of(replace(engine, drafter=drafter).paper(), engine)
+    return Runner.of(_choose(replace(engine, drafter=drafter), "paper"), engine)
 
 
 def table(rows: list[dict[str, Any]]) -> str:
@@ -110,9 +110,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     longest = max(len(prompt) for prompts in (*sets.values(), built_in) for prompt in prompts)
     engine = setup.load(longest + flags.max_new_tokens)
-    runners = {"plain": Runner.of(engine.plain(), engine)}
+    runners = {"plain": Runner.of(_choose(engine, "plain"), engine)}
     about: list[dict[str, Any]] = [{"method": "plain"}, {"method": "lookup"}]
-    runners["lookup"] = Runner.of(engine.paced(), engine)
+    runners["lookup"] = Runner.of(_choose(engine, "lookup"), engine)
     for (name, seed), folder in folders.items():
         runners[f"{name} {seed}"] = chain(setup, engine, folder)
         steps = json.loads((folder / LOG).read_bytes().splitlines()[-1])["step"]

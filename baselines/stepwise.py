@@ -103,8 +103,6 @@ class StepTree(TreeProposer, StepChain):
     def __init__(self, target: Target, drafter: Any, **options: Any) -> None:
         super().__init__(target, drafter, **options)
         self.weights[1] *= drafter.trust
-        if self.pacer:  # it will stop the search, so the block's length need not
-            self.slots = self.depth
 
     def noise_weight(self) -> float:
         return 0.0  # these logits estimate the target's own, so they get its noise in full, below
@@ -122,7 +120,7 @@ class _Steps(Candidates):
 
     def predict(self, slot: int, previous: Tensor) -> Tensor:
         proposer, drafter, sampler = self.proposer, self.proposer.drafter, self.proposer.sampler
-        if slot >= proposer.slots:
+        if slot >= proposer.slots and not proposer.pacer:  # a pacer stops the search by itself
             return torch.zeros_like(self.ids, dtype=torch.float32)[None]
         logits = (proposer.extend(previous, self.paths) if slot else self.logits).float()
         if sampler and sampler.temperature:

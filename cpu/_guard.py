@@ -41,7 +41,7 @@ _HASHES = {
     "extras.py": "ef176756019ecf98",
     "pace.py": "70317fe5c51355d4",
     "trees.py": "0d7ffaef243a59b8",
-    "baselines/stepwise.py": "86cf7165c59140cb",
+    "baselines/stepwise.py": "169f41d8de90cb73",
     "baselines/eagle3.py": "fc5586ad60aed386",
 }
 # What each part depends on. A module follows those that it imports.

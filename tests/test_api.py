@@ -1,6 +1,7 @@
 """`load`, `generate` and `stream`; and that what is edited or hooked is what runs."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,15 +10,19 @@ import torch
 from helpers import CPU, REFERENCE, TINY, forward, greedy, recorded, same_tensors, tokens, weights
 from torch import nn
 
+import bench
 import job
 import packing
 from checkpoint import BUNDLED, Origin, drafter_files, load_drafter, load_target, target_files
-from engine import Engine
+from engine import PROPOSERS, Engine
 from errors import UserError
 from files import write_files
-from flags import TrainFlags, parse
+from flags import BenchFlags, TrainFlags, parse
+from pace import Costs
 from sample import load
 from sampler import Sampler
+from speculative import Proposer
+from trees import TreeProposer
 
 CASE = recorded()[0]
 PROMPT = CASE["prompt"]
@@ -193,7 +198,7 @@ def test_a_kept_prefix_never_outlives_an_edit(monkeypatch):
 def test_a_call_that_is_interrupted_leaves_no_wrong_sampler(monkeypatch):
     model, settings = tiny(max_new_tokens=12), {"temperature": 2, "seed": 0}
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(Engine, "default", None)
+        patch.setattr(Engine, "decoder", None)
         model.generate(PROMPT, **settings)
     assert model.generate(PROMPT, **settings) != model.generate(PROMPT)
 
@@ -219,3 +224,52 @@ def test_a_loss_may_call_a_packed_target_among_bfloat16_products(monkeypatch):
     expected = forward(target, ids)[0]
     with torch.autocast("cpu", torch.bfloat16):
         assert (forward(target, ids)[0] - expected).norm() < 0.03 * expected.norm()
+
+
+# The drafter, --proposer, --paper and --tree-size; and the proposer's class and size, whether it
+# has a drafter and a pacer, and the flag that gets a note.
+CHOICES = [
+    ("dflare", None, False, None, (TreeProposer, 16, True, True), None),
+    ("dflare", None, False, 5, (TreeProposer, 5, True, False), None),
+    ("dflare", None, True, None, (Proposer, 8, True, False), None),
+    ("dflare", "ours", True, None, (Proposer, 8, True, False), None),
+    ("dflare", "ours", False, 5, (TreeProposer, 5, True, False), None),
+    ("dflare", "paper", True, None, (Proposer, 8, True, False), None),
+    ("dflare", "paper", False, 5, (Proposer, 8, True, False), "--tree-size"),
+    ("dflare", "lookup", False, 5, (TreeProposer, 5, False, False), None),
+    ("dflare", "lookup", True, None, (TreeProposer, 16, False, True), "--paper"),
+    ("dflare", "plain", True, None, None, None),
+    ("dflare", "mine", False, 5, (TreeProposer, 3, True, False), "--tree-size"),
+    ("lookup", None, False, None, (TreeProposer, 16, False, True), None),
+    ("lookup", None, False, 5, (TreeProposer, 5, False, False), None),
+    ("lookup", None, True, None, None, None),
+    ("lookup", "ours", False, 5, None, "--tree-size"),
+    ("none", None, False, 5, None, "--tree-size"),
+]
+
+
+@pytest.mark.parametrize("drafter, name, paper, size, expected, noted", CHOICES)
+def test_every_command_chooses_the_same_decoder(
+    drafter, name, paper, size, expected, noted, monkeypatch, capsys
+):
+    def check(decoder):
+        p, notes = decoder.proposer, re.findall(r"cannot obey ([\w-]+)", capsys.readouterr().err)
+        assert (p and (type(p), p.size, bool(p.taps), bool(getattr(p, "pacer", 0)))) == expected
+        assert notes == [noted] * bool(noted)
+
+    monkeypatch.setitem(PROPOSERS, "mine", lambda engine: engine.default(size=3))
+    flags = {"paper": paper, "tree_size": size, "device": "cpu"}
+    folder = REFERENCE / drafter if drafter == "dflare" else drafter
+    model = load(REFERENCE / "target", folder, proposer=name, **flags)
+    model.generate("Hi", max_new_tokens=1, temperature=1)  # for which it chooses again
+    check(model.decoder)
+    methods = bench.our_decoders(model.setup.load(64), BenchFlags(**flags))
+    if (name := name or ("ours" if drafter == "dflare" else None)) in methods:
+        check(methods[name]())
+
+
+def test_the_default_builds_one_proposer(monkeypatch):
+    built, tree = [], Engine.tree
+    monkeypatch.setattr(Engine, "costs", lambda *_: Costs(0.1, 0.01, {1: 1.0, 16: 1.5}))
+    monkeypatch.setattr(Engine, "tree", lambda *a, **k: built.append(tree(*a, **k)) or built[-1])
+    assert [tiny().decoder.proposer] == built
