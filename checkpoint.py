@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from baselines.eagle3 import Eagle3, eagle_config
+from baselines.small_model import SmallModel
 from baselines.stepwise import StepConfig
 from configs import (
+    _BLOCK_KEYS,
     Config,
-    _kind,
+    _is_drafter,
     drafter_json,
     drafter_values,
     read_drafter_config,
@@ -93,6 +95,21 @@ class _Uninitialised(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _kind(folder: Path) -> str:
+    """What a folder holds: dflash, dflare, eagle3, or a language model.
+
+    DFlare is known by its tensors, or by its name until they have arrived. A variant's config says
+    what it is, and overrules both.
+    """
+    config = Config(folder / "config.json")
+    if not config.values.keys() & _BLOCK_KEYS:
+        return "eagle3" if _is_drafter(config) else "model"
+    flare = "DFlare" in str(config.get("architectures"))
+    with contextlib.suppress(UserError):  # damage is for the loader to report
+        flare = "layer_fusion_weights" in read_index(folder)
+    return "dflare" if config.section("nanodflash_variant").get("flare", flare) else "dflash"
+
+
 def _cached(name: str) -> Path | None:
     """A hub model that is on disk with every file that we read. The hub is not asked about it."""
     from huggingface_hub import try_to_load_from_cache
@@ -102,7 +119,7 @@ def _cached(name: str) -> Path | None:
             folder = Path(config).parent
             values, names = read_json(Path(config)), {path.name for path in folder.iterdir()}
             if (kind := _kind(folder)) != "model":
-                needed = {EXTRAS} if "nanodflash" in values and kind == "block" else set()
+                needed = {EXTRAS} if "nanodflash" in values and kind != "eagle3" else set()
             else:
                 needed = {"tokenizer.json", "tokenizer_config.json", "generation_config.json"}
                 if "chat_template" not in read_json(folder / "tokenizer_config.json"):
@@ -179,11 +196,11 @@ def _fetch(name: str) -> Path:
 
     folder = download(_CONFIGS)  # what we cannot run is refused before its weights are fetched
     if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
-        if (kind := _kind(folder)) == "block":
-            read_drafter_config(folder, flare=False)
-        elif kind == "model":
+        if (kind := _kind(folder)) == "model":
             read_target_config(folder)
             Tokenizer(folder)
+        elif kind != "eagle3":
+            read_drafter_config(folder, kind == "dflare")
     if (folder / "adapter_config.json").exists():
         _lora_config(folder)
     return download(HUB_FILES)
@@ -245,7 +262,7 @@ def read_origin(folder: Path) -> Origin | None:
 
 
 def is_flare(folder: Path) -> bool:
-    return read_drafter_config(folder, "layer_fusion_weights" in read_index(folder)).flare
+    return read_drafter_config(folder, _kind(folder) == "dflare").flare
 
 
 def check_fit(folder: Path, drafter: DrafterConfig, target: TargetConfig) -> None:
@@ -266,17 +283,19 @@ def check_fit(folder: Path, drafter: DrafterConfig, target: TargetConfig) -> Non
             )
 
 
+def _read_block_config(folder: Path, target: TargetConfig) -> DrafterConfig:
+    check_fit(folder, config := read_drafter_config(folder, _kind(folder) == "dflare"), target)
+    return config
+
+
 @torch.inference_mode(False)
 def load_drafter(folder: Path, target: TargetConfig, runtime: Runtime) -> tuple[Drafter, Extras]:
     """A drafter, not yet tuned, and its extras, which are empty for a published one."""
     read_origin(folder)  # refuses other formats by name, before their tensors confuse the matter
     index = read_index(folder)
-    config = read_drafter_config(folder, is_flare(folder))
-    check_fit(folder, config, target)
-    extras, rows = (
-        load_extras(folder / EXTRAS, config),
-        target.vocab_size,
-    )  # it may have been resized
+    config = _read_block_config(folder, target)
+    extras = load_extras(folder / EXTRAS, config)
+    rows = target.vocab_size  # it may have been resized
     config = replace(config, vocab_size=rows, mask_id=min(config.mask_id, rows - 1))
     if extras.vocabulary is not None:
         extras.vocabulary = extras.vocabulary[extras.vocabulary < rows]
@@ -369,3 +388,17 @@ def _load_eagle(folder: Path, target: TargetConfig, like: Tensor) -> Eagle3:
     fill(drafter, config, "", index, like)
     drafter.vocabulary, drafter.scales = ids.to(like.device), like.new_ones(drafter.scales.shape)
     return drafter.eval()
+
+
+def _fitted_config(folder: Path, target: TargetConfig) -> Any:
+    """The config of a trained drafter of any kind, if it fits the target."""
+    return (_read_eagle_config if _kind(folder) == "eagle3" else _read_block_config)(folder, target)
+
+
+def _load_any(folder: Path, target: TargetConfig, runtime: Runtime) -> tuple[Any, Extras | None]:
+    """A drafter of any kind, and its extras if it is of a kind that has them."""
+    if (kind := _kind(folder)) == "model":
+        return SmallModel(load_target(folder, runtime), target.vocab_size), None
+    if kind == "eagle3":
+        return _load_eagle(folder, target, runtime.like(drafter=True)), None
+    return load_drafter(folder, target, runtime)

@@ -15,6 +15,7 @@ from tokenizer import _added_tokens, _tokenizer_config
 
 MAX_LAYERS, MAX_SIZE = 512, 2**24
 _VARIANT = "NanoDFlashVariantModel"  # the architecture of what is neither DFlash nor DFlare
+_BLOCK_KEYS = {"dflash_config", "num_target_layers", "target_layer_ids", "speculators_config"}
 
 # Each key, what it belongs to, and the values at which it does nothing (as does null).
 NOT_IMPLEMENTED: dict[str, tuple[str, tuple[object, ...]]] = {
@@ -183,17 +184,14 @@ def _recommended(folder: Path) -> dict[str, float]:
     }
 
 
-def _kind(folder: Path) -> str:
-    """What its config says that a folder holds: a block drafter, eagle3, or a language model."""
-    keys = read_json(folder / "config.json").keys()
-    if keys & {"dflash_config", "num_target_layers", "target_layer_ids", "speculators_config"}:
-        return "block"
-    return "eagle3" if "draft_vocab_size" in keys else "model"
+def _is_drafter(config: Config) -> bool:
+    """Of whatever kind: `checkpoint._kind` tells which."""
+    return bool(config.values.keys() & {*_BLOCK_KEYS, "draft_vocab_size"})
 
 
 def read_target_config(folder: Path) -> TargetConfig:
     config = Config(folder / "config.json")
-    if _kind(folder) != "model":
+    if _is_drafter(config):
         raise UserError(f"{folder} is a drafter, not a target. Pass it as --drafter.")
     if (family := config.get("model_type")) not in ("llama", "qwen2", "qwen3"):
         config.refuse(f"model_type {family!r:.40} (there are llama, qwen2 and qwen3)")

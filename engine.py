@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -49,6 +49,21 @@ def _compiles(runtime: Runtime, target: TargetConfig) -> bool:
     return runtime.device.type != "cpu" or target.layers <= 8
 
 
+class _Way(NamedTuple):
+    chain: Any  # the proposers for a class of drafter
+    tree: Any
+    copied: bool = True  # to be tuned; a smaller model was tuned as it loaded, like the target
+
+
+def _way(drafter: object) -> _Way:
+    ways: dict[type, _Way] = {
+        SmallModel: _Way(StepChain, StepTree, copied=False),
+        StepDrafter: _Way(StepChain, StepTree),
+        object: _Way(Proposer, TreeProposer),  # DFlash, DFlare, or none
+    }
+    return next(way for kind, way in ways.items() if isinstance(drafter, kind))
+
+
 @dataclass
 class Engine:
     """Makes decoders that share one set of weights.
@@ -71,9 +86,10 @@ class Engine:
         self._note = functools.cache(note)  # each is said once
 
     def tuned(self, module: Any) -> Any:
-        if module is None or not self.runtime.packs or _Snapshot(module).hooked():
-            return module
-        if isinstance(module, SmallModel):  # it was tuned as it loaded, like the target
+        if (
+            not (module and self.runtime.packs and _way(module).copied)
+            or _Snapshot(module).hooked()
+        ):
             return module
         if module not in self.copies or self.copies[module][1].changed():
             large = (p for p in module.parameters() if p.numel() >= SMALLEST)  # packing copies them
@@ -103,15 +119,14 @@ class Engine:
 
     def paper(self) -> Decoder:
         drafter = self.tuned(self.drafter)
-        kind = StepChain if isinstance(drafter, StepDrafter) else Proposer
-        return self.decoder(kind(self.target, drafter) if drafter else None)
+        return self.decoder(_way(drafter).chain(self.target, drafter) if drafter else None)
 
     def tree(self, size: int, **options: Any) -> TreeProposer:
         options = {"drafter": self.drafter, "extras": self.extras} | options
         if self.runtime.device.type != "cpu":
             options.setdefault("lookup_depth", GPU_LOOKUP_DEPTH)
         options |= {name: self.tuned(options[name]) for name in ("drafter", "extras")}
-        kind: Any = StepTree if isinstance(options["drafter"], StepDrafter) else TreeProposer
+        kind = _way(options["drafter"]).tree
         if isinstance(self.target, FusedTarget) and kind is FusedProposer.__base__:
             kind = FusedProposer
         proposer = kind(self.target, size=size, **options)

@@ -24,18 +24,17 @@ from checkpoint import (
     EXTRAS,
     Origin,
     _eagle_files,
-    _load_eagle,
-    check_fit,
+    _fitted_config,
+    _kind,
+    _load_any,
     drafter_files,
     find_folder,
-    is_flare,
     lasting_name,
-    load_drafter,
     load_extras,
     load_target,
     read_origin,
 )
-from configs import _kind, read_drafter_config, read_target_config
+from configs import read_target_config
 from data.batches import Batches, frequent_tokens, split
 from data.benchmarks import BENCHMARKS, load_prompts
 from data.fresh import _FreshBatches, _Lots
@@ -93,8 +92,8 @@ class Plan:
         self.init = None  # the folder to start from
         if flags.init and not (flags.resume and flags.out and holds_model(flags.out)):
             self.init = find_folder(flags.init)
-            if (kind := _kind(self.init)) != "eagle3":
-                kind = "dflare" if is_flare(self.init) else "dflash"
+            if (kind := _kind(self.init)) == "model":
+                raise UserError(f"{flags.init} is a language model. Pass it as --target.")
             if flags.drafter not in (None, kind):
                 raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
             fresh = not (flags.resume and Path(flags.out or f"out/{kind}", RECIPE).exists())
@@ -198,7 +197,7 @@ def find_target(plan: Plan) -> Path:
     plan.chat = Chat(folder, flags.system, flags.thinking, flags.raw)
     if plan.prompts:
         plan.prompts = that_fit(plan.prompts, plan.chat, flags.length, config.context)
-    plan.initial = _initial(plan, config) if plan.init and not plan.other_method else None
+    plan.initial = _initial(plan, config) if plan.init else None
     if not plan.data:  # a resumed run first has to know its target again
         _record(plan)
     elif plan.world.rank == 0:
@@ -212,19 +211,26 @@ def find_target(plan: Plan) -> Path:
     return folder
 
 
-def _initial(plan: Plan, target: TargetConfig) -> tuple[Drafter, Extras]:
+def _initial(plan: Plan, target: TargetConfig) -> tuple[Any, Extras] | None:
     """The drafter of --init or --resume. If a run's is damaged, its state has the weights."""
-    folder = cast(Path, plan.init)
+    folder, flags = cast(Path, plan.init), plan.flags
     try:
+        drafter, extras = _load_any(folder, target, replace(plan.runtime, dtype=torch.float32))
         # A warm start keeps the precision that it came in.
         plan.saved_as = read_tensor(read_index(folder), "norm.weight").dtype
-        return load_drafter(folder, target, replace(plan.runtime, dtype=torch.float32))
-    except (UserError, KeyError) as error:
-        if folder != Path(plan.flags.out) or not (folder / STATE).exists():
-            return load_drafter(folder, target, plan.runtime)  # which raises, and says why
-        config = read_drafter_config(folder, plan.flags.drafter == "dflare")
-        check_fit(folder, config, target)
+        return drafter, extras or Extras(drafter.config)
+    except UserError as error:
+        # EAGLE-3 is made anew from the flags and the data, which do not tell what --init gave it.
+        if (
+            folder != Path(flags.out)
+            or not (folder / STATE).exists()
+            or (plan.other_method and flags.init)
+        ):
+            raise
+        config = None if plan.other_method else _fitted_config(folder, target)
         note(f"writing the drafter again from {folder / STATE}, because: {error}")
+    if not config:
+        return None
     with contextlib.suppress(UserError):
         return Drafter(config), load_extras(folder / EXTRAS, config)
     return Drafter(config), Extras(config)
@@ -392,15 +398,7 @@ def _train_eagle(plan: Plan, target: Target, fit: Callable[..., None]) -> None:
     """The rest of train.py's `main`, with EAGLE-3's network and loss."""
     flags, runtime = plan.flags, plan.runtime
     torch.manual_seed(flags.seed)
-    drafter: Any = None
-    try:
-        if plan.init:
-            drafter = _load_eagle(plan.init, target.config, torch.empty(0))
-            plan.saved_as = read_tensor(read_index(plan.init), "norm.weight").dtype
-    except UserError as error:
-        if flags.init:  # or else the flags and the data give its shape, and the state its weights
-            raise
-        note(f"writing the drafter again from {Path(flags.out, STATE)}, because: {error}")
+    drafter: Any = plan.initial and plan.initial[0]
     config = eagle_config(target.config, flags.block, mlp_width=flags.mlp_width)
     taps, none = (*config.taps, target.config.layers - 1), Extras(config)  # the last gives logits
     samples, held_out = write_responses(plan, target, taps)

@@ -8,32 +8,28 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from baselines.small_model import SmallModel
 from chat import Chat, Prompt
 from checkpoint import (
     BUNDLED,
     DEFAULT_TARGET,
     Origin,
-    _load_eagle,
-    _read_eagle_config,
-    check_fit,
+    _fitted_config,
+    _kind,
+    _load_any,
     find_folder,
     lasting_name,
-    load_drafter,
     load_target,
     read_origin,
 )
-from configs import Config, _kind, _recommended, read_drafter_config, read_target_config
+from configs import _recommended, read_target_config
 from engine import Engine, _compiles
 from errors import UserError, command, note
-from extras import Extras
-from files import read_json
 from flags import _TRAINED, DecodingFlags, dashed
 from tokenizer import Tokenizer
 
 OUT = Path("out")
+_TITLES = {"dflash": "DFlash", "dflare": "DFlare", "eagle3": "EAGLE-3", "model": "a smaller model"}
 
 
 def _moved(origin: Origin) -> bool:
@@ -46,11 +42,7 @@ def _is_for(target: str, drafter: Path, origin: Origin) -> bool:
         inside = Path(origin.target).is_relative_to((OUT / "scratch").resolve())
         return inside or (_moved(origin) and drafter.is_relative_to(OUT / "scratch"))
     if _moved(origin) and (folder := Path(target).expanduser()).is_dir():
-        config = read_target_config(folder)
-        if _kind(drafter) == "eagle3":
-            _read_eagle_config(drafter, config)
-        else:
-            check_fit(drafter, read_drafter_config(drafter, False), config)
+        _fitted_config(drafter, read_target_config(folder))
         return True
     return lasting_name(target) == origin.target
 
@@ -77,11 +69,7 @@ def trained_drafters(target: str | None = None, kind: str | None = None) -> list
             continue
         with contextlib.suppress(UserError):  # a target, or not ours
             origin = read_origin(folder)
-            config = read_json(folder / "config.json")
-            flare = "DFlare" in str(config.get("architectures"))
-            flare = Config(folder, config).section("nanodflash_variant").get("flare", flare)
-            own = "eagle3" if _kind(folder) == "eagle3" else "dflare" if flare else "dflash"
-            wanted = kind in (None, own)
+            wanted = not kind or _kind(folder) == kind
             if origin and wanted and (not target or _is_for(target, folder, origin)):
                 found.append((weights.stat().st_mtime_ns, folder))
     return [folder for _, folder in sorted(found, reverse=True)]
@@ -182,25 +170,17 @@ class Setup:
         """An answer ends where the context does."""
         return min(max_new_tokens, self.context - len(prompt))
 
-    def _load_drafter(self, folder: Path) -> tuple[Any, Extras | None, str]:
-        """The drafter, its extras, and what to call it."""
-        runtime, target = self.flags.runtime(), read_target_config(self.chat.folder)
-        if _kind(folder) == "model":
-            model = SmallModel(load_target(folder, runtime), target.vocab_size)
-            return model, None, f"{self.flags.drafter} (a smaller model)"
-        if _kind(folder) == "eagle3":
-            eagle = _load_eagle(folder, target, runtime.like(drafter=True))
-            return eagle, None, f"{folder} (EAGLE-3)"
-        drafter, extras = load_drafter(folder, target, runtime)
-        kind = "DFlare" if drafter.config.flare else "DFlash"
-        return drafter, extras, f"{'bundled' if folder == BUNDLED else folder} ({kind})"
-
     def load(self, capacity: int) -> Engine:
         flags, runtime = self.flags, self.flags.runtime()
         which = "none" if flags.drafter == "none" or flags.paper else "lookup"
         drafter, extras = None, None
         if self.drafter:
-            drafter, extras, which = self._load_drafter(self.drafter)
+            drafter, extras = _load_any(self.drafter, read_target_config(self.chat.folder), runtime)
+            kind, which = (
+                _kind(self.drafter),
+                "bundled" if self.drafter == BUNDLED else str(self.drafter),
+            )
+            which = f"{flags.drafter if kind == 'model' else which} ({_TITLES[kind]})"
         target = load_target(self.chat.folder, runtime)
         note(f"target {self.name}, drafter {which}, on {runtime}")
         if (

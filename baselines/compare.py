@@ -20,7 +20,7 @@ import train
 from ablate import _digest
 from bench import PROMPTS, Runner, _take_turns
 from chat import Prompt
-from checkpoint import DEFAULT_TARGET
+from checkpoint import DEFAULT_TARGET, _load_any
 from data.benchmarks import load_prompts
 from engine import Engine, _choose
 from errors import run
@@ -68,7 +68,7 @@ def trained(flags: CompareFlags, kind: str, *more: str) -> Path:
 
 
 def chain(setup: Setup, engine: Engine, folder: Path, drafts: int | None = None) -> Runner:
-    drafter = setup._load_drafter(folder)[0]
+    drafter = _load_any(folder, engine.target.config, engine.runtime)[0]
     if drafts:
         drafter.config = replace(drafter.config, block=drafts + 1)
     return Runner.of(_choose(replace(engine, drafter=drafter), "paper"), engine)

@@ -39,6 +39,7 @@ from checkpoint import Origin, _eagle_files, _load_eagle, load_target, target_fi
 from data.batches import Batch
 from engine import Engine
 from files import write_files
+from locate import trained_drafters
 from optimizer import make_optimizer
 from pace import Costs, Pacer
 from sample import load
@@ -374,3 +375,37 @@ def test_the_comparison_goes_on_where_it_was(monkeypatch, capsys):
     ]
     assert [row["drafts"] for row in rows[5:]] == [1, 3] * 3
     assert "| DFlare " in compare.table(rows[:5]) and len(list(Path("out/data").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    "kind, flags, title",
+    [
+        ("dflash", (), "DFlash"),
+        ("dflare", (), "DFlare"),
+        ("eagle3", (), "EAGLE-3"),
+        ("dflash", ("--fusion", "mix"), "DFlash"),  # with DFlare's tensors
+        ("dflare", ("--fusion", "fc"), "DFlare"),
+        ("dflare", "published", "DFlare"),  # under DFlash's name
+        ("model", "published", "a smaller model"),
+    ],
+)
+def test_every_command_sees_the_same_kind(cli, folder, kind, flags, title):
+    def refusal(*more):
+        return cli("train", *TINY, "--init", drafter, "--out", "more", *more, ok=False).err
+
+    drafter = folder / kind.replace("model", "target")
+    if flags != "published":
+        cli("train", *TINY, "--steps", 0, "--drafter", kind, *flags, "--out", drafter := "out/x")
+        assert [k for k in ("dflash", "dflare", "eagle3") if trained_drafters(None, k)] == [kind]
+    elif kind == "dflare":
+        edit_json(drafter / "config.json", architectures=["DFlashDraftModel"])
+    short = ("--prompt", "Hi", "--max-new-tokens", 2, "--paper")
+    assert f"({title})" in cli("sample", *TINY[:2], "--drafter", drafter, *short).err
+    if kind == "model":
+        assert "Pass it as --target" in refusal()
+    else:
+        assert f"Pass --drafter {kind}" in refusal(
+            "--drafter", "dflare" if kind == "dflash" else "dflash"
+        )
+        warm = cli("train", *TINY, "--steps", 0, "--init", drafter, "--out", "more")
+        assert f"training {kind} " in warm.err and same_tensors(weights("more"), weights(drafter))
