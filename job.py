@@ -1,12 +1,11 @@
-"""One `train.py` command, around its loop: the folders, the time, the data, and the last word."""
+"""One `train.py` command, around its loop: its folders, its time, and its last word."""
 
 import contextlib
-import hashlib
 import math
 import os
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,9 +14,8 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-import recipe
 import scratch
-from baselines.eagle3 import EagleLoss, eagle_config, new_eagle
+from baselines.eagle3 import Eagle3, EagleLoss, eagle_config, new_eagle
 from chat import Chat
 from checkpoint import (
     DEFAULT_TARGET,
@@ -35,13 +33,14 @@ from checkpoint import (
     read_origin,
 )
 from configs import read_target_config
-from data.batches import Batches, frequent_tokens, split
+from data._responses import HELD_OUT as HELD_OUT
+from data._responses import _shards, batches, write_responses
+from data.batches import Batches, frequent_tokens
 from data.benchmarks import BENCHMARKS, load_prompts
-from data.fresh import _FreshBatches, _Lots
 from data.generate import compute_features
-from data.prepare import Source, add_features, count_samples, prepare, that_fit
-from data.store import Sample, Shard, read_shard
-from drafter import Drafter, spread_taps
+from data.prepare import that_fit
+from data.store import Sample, Shard
+from drafter import Drafter, DrafterConfig
 from errors import UserError, command, harmless, note
 from extras import Extras
 from files import Writer, lock, open_tensors
@@ -50,7 +49,6 @@ from model import Target, TargetConfig
 from optimizer import initialise, make_optimizer
 from recipe import (
     MINUTES,
-    PAPER_TAPS,
     RECIPE,
     SCRATCH_MINUTES,
     TrainFlags,
@@ -68,7 +66,6 @@ from weights import read_index, read_tensor
 # Shares of --minutes. The drafter's training gets the rest.
 PRETRAINING_SHARE, DATA_SHARE, SCRATCH_DATA_SHARE, REPORT_SHARE = 0.5, 0.5, 0.15, 0.04
 START_UP, SHUT_DOWN = 3.0, 3.0  # seconds that pass before our clock starts, and after the report
-HELD_OUT = 8  # samples
 LONG_RUN, PASSES = 3600.0, 8  # from this many seconds on, a run keeps writing new data
 
 
@@ -89,22 +86,31 @@ class Plan:
     def __init__(self, flags: TrainFlags) -> None:
         self.began, self.runtime = time.monotonic() - START_UP, flags.runtime()
         self.world = World.join(self.runtime.device)
+        self.flags = self._choose_folder(self._choose_start(flags))
+        self.other_method = _train_eagle if self.flags.drafter == "eagle3" else None
+        self._read_prompts()
+        self._choose_time()
+
+    def _choose_start(self, flags: TrainFlags) -> TrainFlags:
+        """With --init, the drafter's kind and its target follow from that folder."""
         self.init = None  # the folder to start from
-        if flags.init and not (flags.resume and flags.out and holds_model(flags.out)):
-            self.init = find_folder(flags.init)
-            if (kind := _kind(self.init)) == "model":
-                raise UserError(f"{flags.init} is a language model. Pass it as --target.")
-            if flags.drafter not in (None, kind):
-                raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
-            fresh = not (flags.resume and Path(flags.out or f"out/{kind}", RECIPE).exists())
-            if (
-                (kind == "eagle3" or (self.init / EXTRAS).exists())
-                and (name := flags.given("vocabulary", "head_width"))
-                and fresh
-            ):
-                raise UserError(f"{flags.init} has its own vocabulary and head. Drop {name}.")
-            origin = read_origin(self.init) if fresh and not flags.target else None
-            flags = replace(flags, drafter=kind, target=origin.target if origin else flags.target)
+        if not flags.init or (flags.resume and flags.out and holds_model(flags.out)):
+            return flags
+        self.init = find_folder(flags.init)
+        if (kind := _kind(self.init)) == "model":
+            raise UserError(f"{flags.init} is a language model. Pass it as --target.")
+        if flags.drafter not in (None, kind):
+            raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
+        if flags.resume and Path(flags.out or f"out/{kind}", RECIPE).exists():
+            return replace(flags, drafter=kind)
+        complete = kind == "eagle3" or (self.init / EXTRAS).exists()
+        if complete and (name := flags.given("vocabulary", "head_width")):
+            raise UserError(f"{flags.init} has its own vocabulary and head. Drop {name}.")
+        origin = None if flags.target else read_origin(self.init)
+        return replace(flags, drafter=kind, target=origin.target if origin else flags.target)
+
+    def _choose_folder(self, flags: TrainFlags) -> TrainFlags:
+        """Claims --out. With --resume, the flags become those of the run that is there."""
         if not flags.resume:
             check(flags)
         text = scratch.read_corpus(flags.text) if flags.target == "scratch" else None
@@ -119,9 +125,16 @@ class Plan:
             self.init = Path(flags.out)
         elif flags.init and not self.init:  # it was stopped before it had saved anything
             self.init = find_folder(flags.init)
-        self.flags = flags = replace(
-            flags, drafter=flags.drafter or "dflare", target=flags.target or DEFAULT_TARGET
-        )
+        self.text, self.name = text, flags.target or DEFAULT_TARGET
+        flags = replace(flags, drafter=flags.drafter or "dflare", target=self.name)
+        if flags.target == "scratch":
+            self.text = text or scratch.read_corpus(flags.text)
+            self.name = str(scratch.home(flags.text, self.text) / "target")
+        return flags
+
+    def _read_prompts(self) -> None:
+        """Unless the run's data is there already."""
+        flags = self.flags
         if (flags.prompts or "").lower() in BENCHMARKS:
             raise UserError(f"{flags.prompts} is a test set. Train on other --prompts, or on none.")
         self.prompts, stored = None, Path(flags.data, self.data.get("key", ""))
@@ -130,14 +143,12 @@ class Plan:
             self.prompts = load_prompts(flags.prompts, flags.prompt_key, skip_empty=True)
         if self.prompts and len(self.prompts) < 2:
             raise UserError(f"{flags.prompts} has one prompt, and one is held out. Add more.")
-        self.text, self.name = text, flags.target
-        if flags.target == "scratch":
-            self.text = text or scratch.read_corpus(flags.text)
-            self.name = str(scratch.home(flags.text, self.text) / "target")
+
+    def _choose_time(self) -> None:
+        flags = self.flags
         minutes = flags.minutes or (SCRATCH_MINUTES if self.text else MINUTES)
         self.seconds = 60 * minutes if flags.steps is None else math.inf
         self.end = self.began + self.seconds  # but for what a resumed run has had: see `begin`
-        self.other_method = _train_eagle if flags.drafter == "eagle3" else None
         self.data_share = SCRATCH_DATA_SHARE if self.text else DATA_SHARE
 
     def reads_lookup(self) -> bool:
@@ -236,107 +247,25 @@ def _initial(plan: Plan, target: TargetConfig) -> tuple[Any, Extras] | None:
     return Drafter(config), Extras(config)
 
 
-def _check_target(plan: Plan, source: Source, shards: list[Shard]) -> None:
-    """A resumed run's data is its target's own. Older runs have no hash, so their text is tried."""
-    identity = hashlib.sha256(source.identity).hexdigest()
-    same = plan.data.get("target", identity) == identity
-    if shards and "target" not in plan.data:
-        sample = max(shards[0].samples, key=lambda s: s.length - s.prompt_length)
-        text, start = sample.tokens().to(plan.runtime.device), sample.prompt_length
-        before = torch.arange(start - 1, len(text) - 1, device=text.device)
-        choices = source.target.logits(text[None], before[None])[0].argmax(-1)
-        same = bool((choices != text[start:]).sum() <= 0.1 * len(choices))
-    if not same:
-        out = plan.flags.out
-        raise UserError(
-            f"{plan.name} is not the target that {out} was trained for. Name that one with "
-            f"--target, or train for this one with --init {out} and another --out."
-        )
-    plan.data["target"] = identity
+def _drafter(plan: Plan, target: Target, make: Callable[[DrafterConfig], Drafter]) -> Drafter:
+    """That of --init or --resume, or else a new one. The seed's draws begin here."""
+    torch.manual_seed(plan.flags.seed)
+    if plan.initial:
+        return plan.initial[0]
+    return initialise(make(drafter_config(plan.flags, target.config, plan.chat)))
 
 
-def _first_sample(plan: Plan) -> int:
-    """A warm start has seen the first samples already, so its weights choose others."""
-    if plan.data or plan.prompts or not plan.flags.init:
-        return plan.data.get("first", 0)
-    with open(min(read_index(cast(Path, plan.init)).values())[0], "rb") as file:
-        return int(hashlib.file_digest(file, "sha256").hexdigest()[:8], 16) << 64
-
-
-def _shards(plan: Plan, target: Target, taps: tuple[int, ...]) -> list[Shard]:
-    """The run's data: the very same shards if it is resumed. With --passes, what is held out."""
-    flags, first = plan.flags, _first_sample(plan)
-    source = Source(target, plan.chat, plan.prompts, flags.response_tokens, flags.length, first)
-    if plan.data:
-        folder = Path(flags.data) / plan.data["key"]
-        shards = [] if plan.lost else [read_shard(folder / name) for name in plan.data["shards"]]
-        _check_target(plan, source, shards)
-        if shards:
-            return shards
-        note(f"the run's data is gone from {folder}, so it is written again")
-        if isinstance(count := plan.data.get("samples"), int):
-            plan.flags = flags = replace(flags, samples=flags.samples or count)
-    if flags.steps is not None and not flags.samples:  # no clock decides
-        plan.flags = flags = replace(flags, samples=recipe.SAMPLES)
-    folder, now = Path(flags.data) / source.key(), time.monotonic()
-    share = plan.seconds * plan.data_share
-    deadline = now + 0.7 * (plan.began + plan.seconds - now)
-    # The other drafter's taps are stored too, so that it can reuse the data as it is.
-    both = {tap for n in PAPER_TAPS.values() for tap in spread_taps(target.config.layers, n)}
-    limit, count = flags.feature_gb * 1e9, HELD_OUT if flags.passes else flags.samples
-    shards = prepare(
-        source, folder, sorted({*taps, *both}), limit, plan.world,
-        count or math.inf, math.inf if count else share, deadline,
-    )  # fmt: skip
-    if plan.world.rank == 0:
-        add_features(target, shards, taps, limit, deadline)
-    plan.world.barrier()
-    plan.began += (time.monotonic() - now) * plan.lost  # the budget has paid for it once
-    plan.data |= {
-        "key": folder.name,
-        "shards": [shard.path.name for shard in shards],
-        "first": first,
-        "samples": count_samples(shards),
-        "target": hashlib.sha256(source.identity).hexdigest(),
-    }
-    return shards
-
-
-def write_responses(
-    plan: Plan, target: Target, taps: tuple[int, ...]
-) -> tuple[list[Sample], list[Sample]]:
-    """Those to train on, and those held out."""
-    every = [sample for shard in _shards(plan, target, taps) for sample in shard.samples]
-    every = every[: HELD_OUT if plan.flags.passes else plan.flags.samples]
-    usable = [sample for sample in every if sample.length - sample.prompt_length >= 2]
-    if len(usable) < 2:
-        raise UserError(
-            "the target wrote too few responses to train on. Give it more --minutes or "
-            "--samples, or other --prompts."
-        )
-    if plan.flags.passes:
-        lots = _Lots(plan, target, taps)
-        if not Path(plan.flags.out, STATE).exists():  # or else its step will choose the lot
-            lots.write(0)
-        return cast(list[Sample], lots), usable
-    held = max(1, min(HELD_OUT, len(usable) // 8))
-    tokens = sum(sample.length - sample.prompt_length for sample in usable[held:])
-    note(
-        f"data: {len(usable) - held} samples with {tokens:,} response tokens, {held} held out, "
-        f"{len(every) - len(usable)} skipped as too short"
-    )
-    if plan.world.rank == 0:
-        record_run(plan.flags, plan.data)
-    return usable[held:], usable[:held]
-
-
-def batches(
-    plan: Plan, target: Target, samples: list[Sample], taps: tuple[int, ...], extras: Extras
-) -> Batches:
-    flags, vocabulary = plan.flags, None if extras.vocabulary is None else extras.vocabulary.cpu()
-    parts = split(flags.batch, plan.world.rank, plan.world.size, flags.micro_batch)
-    kind = _FreshBatches if isinstance(samples, _Lots) else Batches
-    return kind(samples, target, taps, vocabulary, flags.batch, flags.anchors, flags.seed, parts)
+def _extras(
+    plan: Plan, config: DrafterConfig, samples: Sequence[Sample], reads_lookup: bool = True
+) -> Extras:
+    """None with --paper. Else those that the drafter came with, or new ones from the samples."""
+    flags, own = plan.flags, plan.initial and plan.initial[1]
+    if flags.paper:
+        return Extras(config)
+    if own and own.vocabulary is not None:
+        return own
+    vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
+    return Extras(config, vocabulary, flags.head_width, reads_lookup and plan.reads_lookup())
 
 
 def track(
@@ -349,10 +278,13 @@ def track(
         extras.window = 0 if flags.prompts else flags.response_tokens
     plan.held_out = HeldOut(prompts, target, drafter, extras, saved_as, runtime, flags.paper)
     origin = Origin(lasting_name(plan.name), flags.thinking)
-    plan.export = partial(drafter_files, drafter, extras, origin, saved_as)
+    if isinstance(drafter, Eagle3):
+        plan.export = partial(_eagle_files, drafter, origin, saved_as)
+    else:
+        plan.export = partial(drafter_files, drafter, extras, origin, saved_as)
 
 
-def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer) -> Run:
+def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Run:
     flags, reserve = plan.flags, plan.reserve(plan.seconds)
 
     def evaluate() -> dict[str, float]:
@@ -362,7 +294,7 @@ def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer) -> Run:
     training = Run(
         Path(flags.out),
         loss,
-        optimizer,
+        optimizer or make_optimizer(loss, flags.lr, muon=not flags.paper),
         Budget(flags.steps, plan.seconds, reserve, plan.began),
         plan.world,
         export=plan.export,
@@ -395,25 +327,22 @@ def report(plan: Plan, training: Run) -> None:
 
 
 def _train_eagle(plan: Plan, target: Target, fit: Callable[..., None]) -> None:
-    """The rest of train.py's `main`, with EAGLE-3's network and loss."""
-    flags, runtime = plan.flags, plan.runtime
-    torch.manual_seed(flags.seed)
-    drafter: Any = plan.initial and plan.initial[0]
+    """EAGLE-3's head has a row for each token of a draft vocabulary, so its data comes first."""
+    flags = plan.flags
     config = eagle_config(target.config, flags.block, mlp_width=flags.mlp_width)
     taps, none = (*config.taps, target.config.layers - 1), Extras(config)  # the last gives logits
+    torch.manual_seed(flags.seed)
     samples, held_out = write_responses(plan, target, taps)
+    drafter: Any = plan.initial and plan.initial[0]
     if not drafter:
         vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
         drafter = new_eagle(target, config, vocabulary)
     drafter.even_out(compute_features(target, held_out[0].tokens(), config.taps))
     if plan.init:
         drafter.fc.weight.data /= drafter.scales.repeat_interleave(config.width)
-    loss = EagleLoss(target, drafter).to(runtime.device).requires_grad_()
     track(plan, target, drafter, none, held_out)
-    origin = Origin(lasting_name(plan.name), flags.thinking)
-    plan.export = partial(_eagle_files, drafter, origin, plan.saved_as)
-    training = begin(plan, loss, make_optimizer(loss, flags.lr, muon=not flags.paper))
-    fit(training, batches(plan, target, samples, taps, none), runtime)
+    training = begin(plan, EagleLoss(target, drafter).to(plan.runtime.device).requires_grad_())
+    fit(training, batches(plan, target, samples, taps, none), plan.runtime)
     report(plan, training)
 
 
@@ -440,24 +369,19 @@ class Job(Plan):
     def shards(self, taps: tuple[int, ...]) -> list[Shard]:
         return _shards(self, self.target, taps)
 
-    def samples(self, taps: tuple[int, ...]) -> tuple[list[Sample], list[Sample]]:
+    def samples(self, taps: tuple[int, ...]) -> tuple[Sequence[Sample], list[Sample]]:
         return write_responses(self, self.target, taps)
 
     def prepare(self, target: Target) -> tuple[Drafter, Extras, Batches]:
-        torch.manual_seed((flags := self.flags).seed)
-        drafter, extras = self.start or (None, None)
-        drafter = drafter or initialise(Drafter(drafter_config(flags, target.config, self.chat)))
+        self.initial = self.start
+        drafter = _drafter(self, target, Drafter)
         samples, held_out = self.samples((config := drafter.config).taps)
-        if flags.paper:
-            extras = Extras(config)
-        elif not extras or extras.vocabulary is None:
-            frequent = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
-            extras = Extras(config, frequent, flags.head_width)
-        elif extras.head and extras.head.reads_lookup and not Path(flags.out, STATE).exists():
+        extras = _extras(self, config, samples, reads_lookup=False)
+        if extras.head and extras.head.reads_lookup and not Path(self.flags.out, STATE).exists():
             extras.head.forget_lookup()
         nn.ModuleList([drafter, extras]).to(self.runtime.device).requires_grad_()
         track(self, target, drafter, extras, held_out)
         return drafter, extras, batches(self, target, samples, config.taps, extras)
 
     def run(self, loss: nn.Module) -> Run:
-        return begin(self, loss, make_optimizer(loss, self.flags.lr, muon=not self.flags.paper))
+        return begin(self, loss)

@@ -22,7 +22,7 @@ SCRATCH_MINUTES = 9.5
 SAMPLES = 512  # with --steps, where no clock decides
 # A resumed run may change these. All others decide what it is, and have to stay.
 ADJUSTABLE = {"minutes", "steps", "lr", "micro_batch", "feature_gb", "data"}
-ADJUSTABLE |= {"target"}  # it may have moved; job.py checks that its weights are the same
+ADJUSTABLE |= {"target"}  # it may have moved; its weights are checked to be the same
 ADJUSTABLE |= {"save_seconds", "evaluations"}
 OF_THIS_COMMAND = {"out", "resume", "device", "dtype", "compile", "tune", "threads", "typed"}
 

@@ -29,14 +29,13 @@ from torch import Tensor, nn
 
 import job
 from checkpoint import load_target
-from data.batches import Batch, draw_anchors, frequent_tokens
+from data.batches import Batch, draw_anchors
 from data.forecast import forecast
 from drafter import Drafter
 from errors import _when_out_of_memory, run
 from extras import Extras, _head_losses
 from model import Target
-from optimizer import initialise, make_optimizer
-from recipe import drafter_config
+from optimizer import make_optimizer
 from runs import Run
 from runtime import Runtime
 from scale import block_attention, cross_entropy, loss_and_hits
@@ -185,9 +184,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return plan.other_method(plan, target, fit)
 
     # The drafter: a new one, or that of --init or --resume.
-    torch.manual_seed(flags.seed)
-    drafter, extras = plan.initial or (None, None)
-    drafter = drafter or initialise(Drafter(drafter_config(flags, target.config, plan.chat)))
+    drafter = job._drafter(plan, target, Drafter)
     config = drafter.config
     forecast(plan, target, drafter, DraftLoss)  # one trial step: will it fit, and how fast?
 
@@ -195,11 +192,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     samples, held_out = job.write_responses(plan, target, config.taps)
 
     # Beyond the papers (extras.py): a draft vocabulary, and a head that knows the previous token.
-    if flags.paper:
-        extras = Extras(config)  # neither
-    elif not extras or extras.vocabulary is None:
-        vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
-        extras = Extras(config, vocabulary, flags.head_width, plan.reads_lookup())
+    extras = job._extras(plan, config, samples)  # with --paper, neither
 
     # A step's batch: some samples, and in each response a fresh draw of anchors.
     data = job.batches(plan, target, samples, config.taps, extras)

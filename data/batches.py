@@ -67,6 +67,8 @@ class Batches:
 
     def pick(self, step: int) -> tuple[list[Sample], random.Random]:
         """A step's samples, from a new order in each epoch, and its random numbers."""
+        if turn_to := getattr(self.samples, "turn_to", None):  # a long run's change: see fresh.py
+            turn_to(step)
         rng, count = random.Random(f"{self.seed} step {step}"), len(self.samples)
         turns = (divmod(i, count) for i in range(step * self.size, (step + 1) * self.size))
         return [self.samples[epoch_order(count, self.seed, epoch)[i]] for epoch, i in turns], rng

@@ -6,7 +6,6 @@ the disk holds one lot, or two while one is being written.
 
 import hashlib
 import math
-import random
 import shutil
 import time
 from collections.abc import Sequence
@@ -14,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from data.batches import Batches
 from data.prepare import Source, count_samples, prepare
 from data.store import Sample
 from errors import UserError, note
@@ -72,11 +70,3 @@ class _Lots(Sequence[Sample]):
         tokens = sum(sample.length - sample.prompt_length for sample in self.samples)
         note(f"data: lot {lot} has {len(self.samples)} samples with {tokens:,} response tokens")
         return self.samples
-
-
-class _FreshBatches(Batches):
-    samples: _Lots
-
-    def pick(self, step: int) -> tuple[list[Sample], random.Random]:
-        self.samples.turn_to(step)
-        return super().pick(step)

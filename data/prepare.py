@@ -31,6 +31,13 @@ CPU_BATCH, GPU_BATCH = 128, 1024
 CPU_BATCH_BYTES = 3 * 2**30  # for a batch's cache and features; a GPU gives half its free memory
 
 
+@functools.cache
+def _file_hash(path: Path, *version: int) -> bytes:
+    """Weights are gigabytes, and the forecast and each lot ask again."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 @dataclass
 class Source:
     """Everything that decides what the samples are. Sample i is the same in every run."""
@@ -66,12 +73,10 @@ class Source:
     @functools.cached_property
     def identity(self) -> bytes:
         """The hashes of the target's weights and tokenizer."""
-        folder, hashes = self.chat.folder, b""
+        folder = self.chat.folder
         weights = sorted({path for path, _ in read_index(folder).values()})
-        for path in (*weights, folder / "tokenizer.json", *sorted(folder.glob("adapter_*"))):
-            with open(path, "rb") as file:
-                hashes += hashlib.file_digest(file, "sha256").digest()
-        return hashes
+        paths = (*weights, folder / "tokenizer.json", *sorted(folder.glob("adapter_*")))
+        return b"".join(_file_hash(p, p.stat().st_ino, p.stat().st_mtime_ns) for p in paths)
 
     def finished(self, shard: Shard, start: int) -> bool:
         """Whether no deadline cut its responses short. If one did, no other run uses it."""

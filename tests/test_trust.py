@@ -1,5 +1,6 @@
 """A run says what its budget buys and what came of it, and what it stores is what it claims."""
 
+import hashlib
 import inspect
 import json
 import os
@@ -63,7 +64,7 @@ def goes_on(cli, *flags):
 def test_the_forecast_comes_before_any_data(cli, monkeypatch, token_seconds, hopeless):
     monkeypatch.setattr(forecast, "_time_token", lambda *_: token_seconds)
     monkeypatch.setattr(forecast, "_time_step", lambda *_: 0.1)
-    monkeypatch.setattr("job.prepare", lambda *_: sys.exit(1))
+    monkeypatch.setattr("data._responses.prepare", lambda *_: sys.exit(1))
     err = cli("train", *TINY[:2], "--minutes", 2, ok=False).err
     samples, tokens, steps = (
         int(n.replace(",", "")) for n in re.findall(r"[\d,]{2,}", err.split("forecast")[1])[:3]
@@ -77,7 +78,7 @@ def test_the_forecast_spends_no_time_on_prepared_data(cli, monkeypatch):
     cli("train", *TINY, "--steps", 0, "--out", "first")
     monkeypatch.setattr(forecast, "_time_token", lambda *_: 1.0)  # a sample would take a minute
     monkeypatch.setattr(forecast, "_time_step", lambda *_: 0.1)
-    monkeypatch.setattr("job.prepare", lambda *_: sys.exit(1))
+    monkeypatch.setattr("data._responses.prepare", lambda *_: sys.exit(1))
     err = cli("train", *TINY, "--minutes", 2, ok=False).err
     assert re.search(r"about 8 samples, .* and 1,[01]\d\d steps", err)
 
@@ -276,3 +277,10 @@ def test_nothing_is_wasted():
     assert alive.exists() and not dead.exists()
     ((batch, _),) = Batches(shard.samples, source.target, (0,), None, 2, 512, 0, [range(2)])(0)
     assert batch.anchors.shape == (2, 11)
+
+
+def test_the_targets_weights_are_hashed_once(cli, folder, monkeypatch):
+    hashed, digest = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda f, n: hashed.append(f.name) or digest(f, n))
+    cli("train", *TINY, "--target", folder / "target", "--length", 128, "--passes", 1, "--steps", 3)
+    assert len(hashed) == len(set(hashed)) == 2
