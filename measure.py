@@ -1,11 +1,16 @@
-"""Timing a generation, and the figures that come of it."""
+"""Watching a generation: its timing, the figures that come of it, and its rounds on a terminal."""
 
+import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from errors import note
+from errors import harmless, note
 from speculative import Round
+from tokenizer import Stream, Tokenizer
+
+GREEN, RESET = "\033[32m", "\033[0m"
 
 
 @dataclass
@@ -52,3 +57,40 @@ def repetition(results: Sequence[Result], n: int = 4) -> float:
     """The share of n-grams that came earlier in the same answer. A text that loops inflates τ."""
     grams = [list(zip(*(r.token_ids[i:] for i in range(n)), strict=False)) for r in results]
     return sum(len(g) - len(set(g)) for g in grams) / max(1, sum(map(len, grams)))
+
+
+class Printer:
+    """Streams an answer as its rounds arrive."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_ids: Sequence[int]) -> None:
+        self.stream, self.stop_ids, self.terminal = Stream(tokenizer), stop_ids, sys.stdout.isatty()
+        self.colour = self.terminal and not os.environ.get("NO_COLOR")
+
+    def write(self, tokens: Sequence[int], drafted: bool = False, last: bool = False) -> None:
+        text = self.stream.push((token for token in tokens if token not in self.stop_ids), last)
+        text = harmless(text) if self.terminal else text
+        text = GREEN + text + RESET if drafted and text and self.colour else text
+        print(text, end="\n" if last else "", flush=True)
+
+    def __call__(self, gained: Round) -> None:
+        self.write(gained.tokens[: gained.drafted], drafted=True)
+        self.write(gained.tokens[gained.drafted :])
+
+
+def trace(tokenizer: Tokenizer, gained: Round) -> None:
+    """One round, for --trace: each branch of the draft on a line, then the target's verdict."""
+
+    def show(tokens: Sequence[int]) -> str:
+        return " ".join(repr(tokenizer.decode([token])) for token in tokens) or "nothing"
+
+    if not gained.draft:
+        return note(f"no draft: the target says {show(gained.tokens)}")
+    lines = [f"anchor   {show(gained.draft[:1])}"]
+    paths: list[list[int]] = [[]]  # for each node, the drafts from the anchor down to it
+    for token, parent in zip(gained.draft[1:], gained.parents[1:], strict=True):
+        paths.append([*paths[parent], token])
+    leaves = [path for node, path in enumerate(paths) if node not in gained.parents]
+    lines += [f"  draft  {show(path)}" for path in leaves]
+    lines.append(f"  target {show(gained.tokens)}")
+    lines.append(f"  kept   {gained.drafted} drafted, gaining {len(gained.tokens)}")
+    note("\n".join(lines))

@@ -11,12 +11,11 @@ On a terminal, tokens that the drafter guessed are green, and the target's own a
 
 import copy
 import json
-import os
 import secrets
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -26,23 +25,30 @@ from flags import SampleFlags, _parse_early, _with_keywords, parse
 if __name__ == "__main__":
     _parse_early(SampleFlags, __doc__)  # so that --help does not wait for torch
 
-from chat import Messages, Prompt
+from chat import Messages
 from cli import __version__ as __version__
-from data.benchmarks import load_prompts
-from data.prompts import _read_turns, read_stdin, to_prompt
+from data.benchmarks import read_input
+from data.prompts import _read_turns, to_prompt
 from drafter import Drafter
 from engine import PROPOSERS, _choose, _hand_over, _set_by_hand, _watch, warm_up
 from errors import UserError, _deferred_interrupt, harmless, note, run
 from locate import Setup
-from measure import measure, speed, tau
+from measure import GREEN, RESET, Printer, measure, speed, tau, trace  # noqa: F401
 from model import Target
 from sampler import Sampler
 from speculative import Decoder, Round
-from tokenizer import Stream, Tokenizer
+from tokenizer import Stream, _until
 
 _PER_CALL = ("max_new_tokens", "stop", "seed", *(setting.name for setting in fields(Sampler)))
 _COMMAND_ONLY = ("prompt", "prompts", "prompt_key", "num_samples", "trace", "json", "chat")
-GREEN, RESET = "\033[32m", "\033[0m"
+
+
+def load(target: Any = None, drafter: Any = None, **options: Any) -> "Model":
+    """Takes sample.py's flags as keywords. Without a seed, each call samples anew."""
+    allowed = [option.name for option in fields(SampleFlags) if option.name not in _COMMAND_ONLY]
+    options |= {"target": target, "drafter": drafter}
+    flags = _with_keywords(SampleFlags(seed=None), options, allowed)  # type: ignore[arg-type]
+    return Model(Setup.of(flags), flags)
 
 
 class Model:
@@ -117,81 +123,6 @@ class Model:
     def generate(self, prompt: str | Messages, **settings: Any) -> str:
         """The answer to a text, or to a list of messages, with the settings of `stream`."""
         return "".join(self.stream(prompt, **settings))
-
-
-def _until(
-    stops: Sequence[str], rounds: Iterator[Round], tokenizer: Tokenizer, prompt: Sequence[int]
-) -> Iterator[Round]:
-    """As in transformers, an answer ends with the token that completes one of the strings."""
-    text, needles = bytearray(tokenizer.to_bytes(prompt)), list(map(os.fsencode, stops))
-    for gained in rounds:
-        for count, token in enumerate(gained.tokens, 1):
-            before = len(text)
-            text += tokenizer.to_bytes([token])
-            if any(text.find(needle, max(0, before - len(needle) + 1)) >= 0 for needle in needles):
-                drafted = min(gained.drafted, count)
-                yield replace(gained, tokens=gained.tokens[:count], drafted=drafted)
-                return
-        yield gained
-
-
-def load(target: Any = None, drafter: Any = None, **options: Any) -> Model:
-    """Takes sample.py's flags as keywords. Without a seed, each call samples anew."""
-    allowed = [option.name for option in fields(SampleFlags) if option.name not in _COMMAND_ONLY]
-    options |= {"target": target, "drafter": drafter}
-    flags = _with_keywords(SampleFlags(seed=None), options, allowed)  # type: ignore[arg-type]
-    return Model(Setup.of(flags), flags)
-
-
-class Printer:
-    """Streams an answer as its rounds arrive."""
-
-    def __init__(self, tokenizer: Tokenizer, stop_ids: Sequence[int]) -> None:
-        self.stream, self.stop_ids, self.terminal = Stream(tokenizer), stop_ids, sys.stdout.isatty()
-        self.colour = self.terminal and not os.environ.get("NO_COLOR")
-
-    def write(self, tokens: Sequence[int], drafted: bool = False, last: bool = False) -> None:
-        text = self.stream.push((token for token in tokens if token not in self.stop_ids), last)
-        text = harmless(text) if self.terminal else text
-        text = GREEN + text + RESET if drafted and text and self.colour else text
-        print(text, end="\n" if last else "", flush=True)
-
-    def __call__(self, gained: Round) -> None:
-        self.write(gained.tokens[: gained.drafted], drafted=True)
-        self.write(gained.tokens[gained.drafted :])
-
-
-def trace(tokenizer: Tokenizer, gained: Round) -> None:
-    """One round, for --trace: each branch of the draft on a line, then the target's verdict."""
-
-    def show(tokens: Sequence[int]) -> str:
-        return " ".join(repr(tokenizer.decode([token])) for token in tokens) or "nothing"
-
-    if not gained.draft:
-        return note(f"no draft: the target says {show(gained.tokens)}")
-    lines = [f"anchor   {show(gained.draft[:1])}"]
-    paths: list[list[int]] = [[]]  # for each node, the drafts from the anchor down to it
-    for token, parent in zip(gained.draft[1:], gained.parents[1:], strict=True):
-        paths.append([*paths[parent], token])
-    leaves = [path for node, path in enumerate(paths) if node not in gained.parents]
-    lines += [f"  draft  {show(path)}" for path in leaves]
-    lines.append(f"  target {show(gained.tokens)}")
-    lines.append(f"  kept   {gained.drafted} drafted, gaining {len(gained.tokens)}")
-    note("\n".join(lines))
-
-
-def read_input(flags: SampleFlags) -> list[Prompt]:
-    if flags.prompt is not None and flags.prompts is not None:
-        raise UserError("--prompt and --prompts were both given. Keep one.")
-    if flags.chat and (
-        flags.prompt is not None or flags.prompts is not None or flags.num_samples > 1
-    ):
-        raise UserError("--chat reads stdin. Drop --prompt, --prompts and --num-samples.")
-    if flags.chat:
-        return []
-    if flags.prompts is not None:
-        return load_prompts(flags.prompts, flags.prompt_key)
-    return [read_stdin() if flags.prompt is None else to_prompt(flags.prompt, "the prompt")]
 
 
 def _answer(model: Model, prompt: list[int], rounds: Iterator[Round]) -> str:

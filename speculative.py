@@ -351,6 +351,7 @@ class Decoder:
         if not prompt or len(prompt) + max_new_tokens > self.capacity:
             raise ValueError(f"need a prompt, and {self.capacity} tokens at most with the answer")
         written, end = len(prompt), len(prompt) + max_new_tokens
+        kept = len(commonprefix([self.text[: self.known].tolist(), [*prompt[:-1]]])) if reuse else 0
         self.sampler.start(seed, index, written)
         self.texts += 1
         rounds, this_text = self.rounds(len(prompt)), self.texts
@@ -360,11 +361,9 @@ class Decoder:
             self.sampler.draw_until(written + self.size)  # noise for every position within reach
             if written > len(prompt):
                 gained = next(rounds)
-            elif kept := reuse and len(
-                commonprefix([self.text[: self.known].tolist(), [*prompt[:-1]]])
-            ):
+            elif kept:
                 gained = Round(self.prefill(prompt, kept).tolist())
-            else:
+            else:  # a subclass's `prefill` may take the prompt alone
                 gained = Round(self.prefill(prompt).tolist())
             # A round may run past a stop token or the limit, and is cut there.
             stops = [i for i, t in enumerate(gained.tokens) if t in self.target.config.stop_ids]

@@ -1,9 +1,11 @@
 """Text to ids and back: a model's tokenizer.json, run by tiktoken."""
 
 import codecs
+import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import tiktoken
 
 from errors import UserError
 from files import read_json
+from speculative import Round
 
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # SmolLM2 cuts out every digit first, so a space before a digit is at the end of its piece.
@@ -157,3 +160,19 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the texts, as a group; with no texts, nothing."""
     options = sorted(filter(None, texts), key=len, reverse=True)
     return re.compile("(" + ("|".join(map(re.escape, options)) or "(?!)") + ")")
+
+
+def _until(
+    stops: Sequence[str], rounds: Iterator[Round], tokenizer: Tokenizer, prompt: Sequence[int]
+) -> Iterator[Round]:
+    """As in transformers, an answer ends with the token that completes one of the strings."""
+    text, needles = bytearray(tokenizer.to_bytes(prompt)), list(map(os.fsencode, stops))
+    for gained in rounds:
+        for count, token in enumerate(gained.tokens, 1):
+            before = len(text)
+            text += tokenizer.to_bytes([token])
+            if any(text.find(needle, max(0, before - len(needle) + 1)) >= 0 for needle in needles):
+                drafted = min(gained.drafted, count)
+                yield replace(gained, tokens=gained.tokens[:count], drafted=drafted)
+                return
+        yield gained

@@ -47,9 +47,8 @@ def slot_weights(block: int, flare: bool, progress: Tensor) -> Tensor:
     """DFlash Eq. 4: w_k = exp(-(k - 1) / γ). An early miss wastes every later slot."""
     # The paper has γ = 7, 5 and 4 for B = 16, 10 and 8. For other lengths, B / 2 is our choice.
     gamma = progress.new_full((), 7.0 if block == 16 else block / 2)
-    if (
-        flare
-    ):  # DFlare: the early slots first, and then the later ones: at B = 16, γ goes from 4.5 to 9.5
+    # DFlare: the early slots first, and then the later ones. At B = 16, γ goes from 4.5 to 9.5.
+    if flare:
         gamma = gamma * (0.64 + (1.36 - 0.64) * progress)
     return torch.exp(-torch.arange(block - 1, device=progress.device) / gamma)
 
@@ -94,9 +93,7 @@ class DraftLoss(nn.Module):
         # all of itself and the context strictly before its anchor, and no other block.
         context = self.drafter.inject(batch.features, torch.arange(S, device=device))
         attend = block_attention(config, batch.anchors, S, self.drafter.norm.weight.dtype)
-        hidden = self.drafter(
-            target, blocks[..., 0], batch.anchors, context, attend
-        )  # (b, A, B-1, H)
+        hidden = self.drafter(target, blocks[..., 0], batch.anchors, context, attend)
 
         # Beyond the papers, the softmax may be over the frequent tokens, the batch's own, and a
         # random few that stand for all the rest.

@@ -33,10 +33,10 @@ from kernel import _stamp, _Tuned
 
 # The `fingerprint` of each file that the C repeats. Whoever edits both alike updates it here.
 _HASHES = {
-    "model.py": "975fa0acbf09558f",
+    "model.py": "d48a40663a370b87",
     "sampler.py": "cb520d749ef9579a",
     "drafter.py": "6fd60fccf433ea49",
-    "speculative.py": "f4db75cc830bae16",
+    "speculative.py": "7347c9adfd6dc25b",
     "lookup.py": "701c72c4f7183aa3",
     "extras.py": "ef176756019ecf98",
     "pace.py": "70317fe5c51355d4",

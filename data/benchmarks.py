@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chat import Prompt
-from data.prompts import read_prompts, read_rows, to_prompt
+from data.prompts import read_prompts, read_rows, read_stdin, to_prompt
 from errors import UserError, first_line, note
 from files import cache_folder, write_files
+from flags import SampleFlags
 
 SITE = "https://raw.githubusercontent.com/"
 MAX_BYTES = 2**24
@@ -78,3 +79,18 @@ def load_prompts(name: str, key: str | None = None, skip_empty: bool = False) ->
         return read_prompts(Path(name).expanduser(), key, skip_empty)
     rows, ids = read_rows(fetch(benchmark)), benchmark.task_ids
     return [to_prompt(row, where) for row, where in rows if not ids or row["task_id"] in ids]
+
+
+def read_input(flags: SampleFlags) -> list[Prompt]:
+    """The prompts that sample.py was given."""
+    if flags.prompt is not None and flags.prompts is not None:
+        raise UserError("--prompt and --prompts were both given. Keep one.")
+    if flags.chat and (
+        flags.prompt is not None or flags.prompts is not None or flags.num_samples > 1
+    ):
+        raise UserError("--chat reads stdin. Drop --prompt, --prompts and --num-samples.")
+    if flags.chat:
+        return []
+    if flags.prompts is not None:
+        return load_prompts(flags.prompts, flags.prompt_key)
+    return [read_stdin() if flags.prompt is None else to_prompt(flags.prompt, "the prompt")]
