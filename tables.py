@@ -2,7 +2,7 @@
 
     python tables.py
 
-That refills the manual: what follows <!-- KIND NAME --> is drawn from docs/runs/NAME.jsonl.
+That refills the manual: what follows <!-- KIND NAME … --> is drawn from docs/runs/NAME.jsonl.
 """
 
 import json
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-_PAGES = ("README.md", "docs/benchmarks.md")
+_PAGES = ("README.md", "docs/benchmarks.md", "docs/ablations.md")
 _TITLES = {"gsm8k": "GSM8K", "mbpp": "MBPP", "mt-bench": "MT-Bench"}
 _Rows = list[dict[str, Any]]  # of bench.py --json
 
@@ -98,7 +98,7 @@ def _costs(rows: _Rows) -> str:
     return markdown([["", *sets], *table])
 
 
-def _headline(rows: _Rows) -> str:
+def _headline(rows: _Rows, sweep: _Rows) -> str:
     sets, methods = _grouped(rows)
     ours = [row["tokens_per_second"] for row in methods["ours"]]
     machine = f"{rows[0]['processor']}: {rows[0]['runtime'].partition(', torch')[0]}"
@@ -110,23 +110,39 @@ def _headline(rows: _Rows) -> str:
     ):
         pairs = zip(ours, methods[method], strict=True)
         table.append([f"over {title}", *(f"{x / r['tokens_per_second']:.1f}×" for x, r in pairs)])
-    return markdown(table)
+    papers = (f"{row['speed_up']:.1f}×" for row in _grouped(sweep)[1]["paper"])
+    return markdown([*table, ["the papers' algorithm alone, over plain", *papers]])
+
+
+def _compared(rows: _Rows) -> str:
+    """Those of baselines/compare.py, as means over the seeds."""
+    runs: dict[tuple[str, str], _Rows] = {}
+    for row in filter(lambda row: "set" in row, rows):
+        runs.setdefault((row["set"], row["method"]), []).append(row)
+    keys = ("tokens_per_second", "speed_up", "tau", "identical", "prompts")
+    means = [
+        own[0] | {key: statistics.mean(row[key] for row in own) for key in keys}
+        for own in runs.values()
+    ]
+    return _speeds([row | {"temperature": 0} for row in means])
 
 
 def _refilled(root: Path, page: str) -> str:
-    kinds: dict[str, Callable[[_Rows], str]] = {
+    kinds: dict[str, Callable[..., str]] = {
         "speeds": _speeds,
         "costs": _costs,
         "headline": _headline,
+        "compared": _compared,
         "machine": lambda rows: "Measured on {processor}: {runtime}.".format_map(rows[0]),
     }
 
     def refill(found: re.Match[str]) -> str:
-        lines = (root / f"docs/runs/{found[3]}.jsonl").read_text(encoding="utf-8").splitlines()
-        return f"{found[1]}{kinds[found[2]]([*map(json.loads, lines)])}\n"
+        files = (root / f"docs/runs/{name}.jsonl" for name in found[3].split())
+        records = ([*map(json.loads, file.read_bytes().splitlines())] for file in files)
+        return f"{found[1]}{kinds[found[2]](*records)}\n"
 
     text = (root / page).read_text(encoding="utf-8")
-    return re.sub(r"(<!-- (\w+) ([\w-]+) -->\n)(?:.+\n)*", refill, text)  # up to a blank line
+    return re.sub(r"(<!-- (\w+) ([\w -]+) -->\n)(?:.+\n)*", refill, text)  # up to a blank line
 
 
 if __name__ == "__main__":

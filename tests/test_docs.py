@@ -112,3 +112,11 @@ def test_every_link_leads_somewhere(page):
         if heading:
             titles = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
             assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("page", tables._PAGES)
+def test_a_figure_that_was_changed_by_hand_is_noticed(page):
+    shutil.copytree(ROOT / "docs/runs", "docs/runs")
+    changed = re.sub(r"(?s)(<!-- (?!machine).*?\d\.)(\d)", r"\g<1>0\2", PAGES[ROOT / page], count=1)
+    Path(page).write_text(changed, encoding="utf-8")
+    assert tables._refilled(Path(), page) == PAGES[ROOT / page] != changed
