@@ -234,10 +234,11 @@ def _watch(engine: Engine, decoder: Decoder) -> _Snapshot:
     return _Snapshot(engine.target, *drafters, type(decoder.proposer), *_EAGLE)
 
 
-def _set_by_hand(decoder: Decoder) -> list[str]:
-    """The methods that someone has set on a decoder or its parts."""
+def _parts(decoder: Decoder) -> list[object]:
+    """What someone may change by hand in a decoder, and a new one would lack."""
     more = (getattr(decoder.proposer, name, None) for name in ("cache", "pacer"))
-    return _own_methods(decoder, decoder.proposer, decoder.sampler, decoder.cache, *more)
+    parts = [decoder, decoder.proposer, decoder.sampler, decoder.cache, *more]
+    return [*map(id, parts), *map(type, parts), _own_methods(*parts)]
 
 
 def _hand_over(old: Decoder, new: Decoder) -> None:

@@ -30,7 +30,7 @@ from cli import __version__ as __version__
 from data.benchmarks import read_input
 from data.prompts import _read_turns, to_prompt
 from drafter import Drafter
-from engine import PROPOSERS, _choose, _hand_over, _set_by_hand, _watch, warm_up
+from engine import PROPOSERS, _choose, _hand_over, _parts, _watch, warm_up
 from errors import UserError, _deferred_interrupt, harmless, note, run
 from locate import Setup
 from measure import GREEN, RESET, Printer, measure, speed, tau, trace  # noqa: F401
@@ -74,7 +74,8 @@ class Model:
         vars(engine).update(changes)
         name = flags.proposer or ("plain" if flags.drafter == "none" else None)
         decoder = _choose(engine, name, flags.paper, flags.tree_size)
-        self._engine, self.decoder, self._modules = engine, decoder, _watch(engine, decoder)
+        self._modules, self._made = _watch(engine, decoder), _parts(decoder)
+        self._engine, self.decoder = engine, decoder
 
     def _decoder_for(self, flags: SampleFlags, length: int) -> Decoder:
         """A new one for other sampling settings, a longer text, or modules that were edited."""
@@ -83,9 +84,10 @@ class Model:
         if length > engine.capacity or sampler != engine.sampler or edited:
             doubled = min(2 * length, self.setup.context)
             capacity = doubled if length > engine.capacity else engine.capacity
+            by_hand = _parts(old) != self._made
             self._assemble(sampler=sampler, capacity=capacity, recalibrate=False)
-            if lost := _set_by_hand(old):
-                note(f"this call needs a new decoder, without the {lost[0]} that the old was given")
+            if by_hand:
+                note("this call needs a new decoder, which lacks your changes to the old one")
             elif not edited:
                 _hand_over(old, self.decoder)
         return self.decoder
@@ -98,7 +100,7 @@ class Model:
         with self._lock:
             decoder = self._decoder_for(flags, len(prompt) + room)
         # The caches keep what this prompt shares with the last text, unless a hook may have a say.
-        reuse = not (self._modules.hooked() or _set_by_hand(decoder))
+        reuse = not self._modules.hooked() and _parts(decoder) == self._made
         rounds = decoder.generate(prompt, room, seed, index, reuse=reuse)
         if flags.stop:
             rounds = _until(flags.stop, rounds, self.tokenizer, prompt)

@@ -101,13 +101,18 @@ def _meaning(value: Any) -> object:
     return repr(value) if inner is None else (type(value), _meaning(inner))
 
 
+def _named(names: Mapping[str, Any]) -> dict[str, Any]:
+    """A module's or a class's names, but for the records that Python and torch keep there."""
+    in_class = "__name__" not in names
+    kept = (n for n in names if not n.startswith("__") or (in_class and callable(names[n])))
+    return {name: names[name] for name in kept if name != "speculate"}
+
+
 def _contents(names: Mapping[str, Any], owner: str = "") -> Iterator[tuple[str, object]]:
-    """What a module and its classes hold, but for the records that Python and torch keep there."""
-    for name, value in names.items():
-        if name != "speculate" and (not name.startswith("__") or (owner and callable(value))):
-            yield owner + name, _meaning(value)
-            if isinstance(value, type) and value.__module__ == names.get("__name__"):
-                yield from _contents(vars(value), f"{name}.")
+    for name, value in _named(names).items():
+        yield owner + name, _meaning(value)
+        if isinstance(value, type) and value.__module__ == names.get("__name__"):
+            yield from _contents(vars(value), f"{name}.")
 
 
 @functools.cache
@@ -189,7 +194,11 @@ class _Snapshot:
 
     def changed(self) -> bool:
         try:
-            return self.tables != self.copies or self.read() != self.state
+            if self.tables != self.copies:  # perhaps only in a record, such as `__slotnames__`
+                if list(map(_named, self.tables)) != list(map(_named, self.copies)):
+                    return True
+                self.copies = list(map(dict, self.tables))
+            return self.read() != self.state
         except (RuntimeError, ValueError):  # arrays were compared, so one has replaced the other
             return True
 

@@ -1,6 +1,7 @@
 """An edit either runs, or cannot matter: with the C at hand, all is as it is with `tune=False`."""
 # ruff: noqa: E501
 
+import copy
 import functools
 import importlib
 import inspect
@@ -249,11 +250,13 @@ def test_the_engine_takes_the_proposer_that_it_is_given(imported):
     assert run(code.load()) == run(code.load(tune=False)) != before
 
 
-def test_a_method_that_a_new_decoder_lacks_is_not_dropped_in_silence(imported, capsys):
-    model = imported().load()
+def test_a_changed_decoder_is_kept_or_else_not_dropped_in_silence(imported, capsys):
+    before = run(model := (code := imported()).load())
     replace(model.decoder.proposer, "fill_block", flipped)
+    copy.copy(code.trees.TreeProposer(model.target, None))  # leaves a record in the class
+    assert run(model) != before and "new decoder" not in capsys.readouterr().err
     run(model, 0.5)
-    assert "without the fill_block that" in capsys.readouterr().err
+    assert "lacks your changes" in capsys.readouterr().err
 
 
 HARMLESS = {
