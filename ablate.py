@@ -49,18 +49,8 @@ VERSION, RESULT = 1, "result.json"
 PRETRAINING_STEPS = 600
 _AGAIN = "with the same command"
 # The files that define these decide a result.
-_CODE = (
-    Target,
-    Drafter,
-    Proposer,
-    Batches,
-    DraftLoss,
-    make_optimizer,
-    cross_entropy,
-    replay,
-    with_defaults,
-    tau,
-)
+_CODE: tuple[Any, ...] = (Target, Drafter, Proposer, Batches, DraftLoss, make_optimizer)
+_CODE += (cross_entropy, replay, with_defaults, tau)
 
 
 @dataclass(frozen=True)
@@ -195,12 +185,8 @@ class Experiment:
         optimizer = make_optimizer(loss, recipe.lr)
         fit(Run(folder, loss, optimizer, budget, World(), again=_AGAIN), batches, self.runtime)
         proposer = Proposer(target, loss.drafter)
-        return tau(
-            [
-                replay(proposer, s.tokens(), batches.features(s), s.prompt_length)
-                for s in self.held_out
-            ]
-        )
+        texts = ((s.tokens(), batches.features(s), s.prompt_length) for s in self.held_out)
+        return tau([replay(proposer, *text) for text in texts])
 
     def tau(self, name: str, seed: int) -> float:
         """From the run's folder, which is named after all that decides the result."""

@@ -127,11 +127,9 @@ def our_decoders(engine: Engine, flags: BenchFlags) -> dict[str, Callable[[], De
             "+head": lambda e: e.paced(width=1, use_lookup=False),
             "+tree": lambda e: e.paced(use_lookup=False),
             "+lookup": Engine.paced,
-            **{
-                name: partial(lambda n, e: e.default(size=n), int(name.removeprefix("tree-")))
-                for name in TREES
-            },
         }
+        for name in TREES:
+            ways[name] = partial(lambda n, e: e.default(size=n), int(name.removeprefix("tree-")))
     choose = partial(_choose, engine, paper=flags.paper, size=flags.tree_size, ways=ways)
     decoders: dict[str, Callable[[], Decoder]] = {name: partial(choose, name) for name in ways}
     return decoders | {"plain": partial(choose, "plain", size=None)}  # it comes unasked
@@ -287,27 +285,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         texts = {"held-out text": load_prompts(str(held_out))}  # a scratch target's
     texts = texts or {"built-in": [Prompt.of(text) for text in PROMPTS]}
     sets = {name: setup.encode(prompts[: flags.limit]) for name, prompts in texts.items()}
-    engine = setup.load(
-        max(len(p) for prompts in sets.values() for p in prompts) + flags.max_new_tokens
-    )
+    longest = max(len(prompt) for prompts in sets.values() for prompt in prompts)
+    engine = setup.load(longest + flags.max_new_tokens)
     runners = make_runners(setup, engine, flags)
 
     for title, prompts in sets.items():
         rows = _take_turns(runners, title, prompts, setup, engine, flags.max_new_tokens, flags.seed)
-        bandwidth, used = (
-            _bandwidth(engine),
-            _streamed(engine.target) * rows[0]["tokens_per_second"],
-        )
+        bandwidth = _bandwidth(engine)
+        used = _streamed(engine.target) * rows[0]["tokens_per_second"]
         rows[0] |= {"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_share": used / bandwidth}
         if flags.json:
             about = {"set": title, "runtime": str(engine.runtime), "temperature": flags.temperature}
             about["processor"] = torch.cpu.get_capabilities().get("cpu_name")
             print("\n".join(json.dumps(about | row) for row in rows), flush=True)
         else:
-            print_tables(
-                f"{harmless(title)}: {len(prompts)} prompts, temperature {flags.temperature:g}",
-                rows,
-            )
+            heading = f"{len(prompts)} prompts, temperature {flags.temperature:g}"
+            print_tables(f"{harmless(title)}: {heading}", rows)
 
 
 if __name__ == "__main__":

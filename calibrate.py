@@ -71,9 +71,8 @@ def step_job(decoder: Decoder, speculative: bool, length: int = LENGTH) -> Calla
 
     def job() -> object:
         decoder.length.fill_(length)
-        return (
-            decoder.speculative_step(keys) if speculative else decoder.plain_step(keys)[0]
-        ).tolist()
+        done = decoder.speculative_step(keys) if speculative else decoder.plain_step(keys)[0]
+        return done.tolist()
 
     return job
 
@@ -101,9 +100,8 @@ def time_sizes(proposer: TreeProposer, sampler: Sampler, runtime: Runtime) -> Co
 def time_round(decoder: Decoder, runtime: Runtime) -> Costs:
     """For a round that has one size, and whose parts cannot be timed apart."""
     length = min(LENGTH, decoder.capacity - 1)
-    plain, whole = time_jobs(
-        [step_job(decoder, drafts, length) for drafts in (False, True)], runtime
-    )
+    jobs = [step_job(decoder, drafts, length) for drafts in (False, True)]
+    plain, whole = time_jobs(jobs, runtime)
     return Costs(0.0, 0.0, {decoder.size: whole / plain})
 
 

@@ -75,9 +75,8 @@ class Chat:
             return jinja.from_string(text) if text else None
 
         try:
-            self.template, self.tool_template = map(
-                functools.cache(compiled), (self.source, self.tool_source)
-            )
+            sources = self.source, self.tool_source
+            self.template, self.tool_template = map(functools.cache(compiled), sources)
         except (TemplateError, TypeError, RecursionError) as error:
             raise UserError(
                 f"{folder}: the chat template is broken ({first_line(error)}). Restore it."
@@ -105,10 +104,8 @@ class Chat:
             return self.find_special.sub(lambda found: shield.join(found[0]), x)
 
         messages, tools = shielded(messages), shielded(prompt.tools)
-        for name, found in (
-            ("tools", tools),
-            ("tool_calls", any("tool_calls" in m for m in messages)),
-        ):
+        calls = any("tool_calls" in message for message in messages)
+        for name, found in (("tools", tools), ("tool_calls", calls)):
             if found and name not in (self.tool_source or ""):
                 self.note(f"the prompts have {name}, which the target's template does not show")
         if not (template := self.tool_template if tools else self.template):

@@ -59,18 +59,10 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = Path(__file__).parent / "bundled"  # a drafter for it
 VERSION = 1
 EXTRAS = "extras.tensors"  # safetensors, by another name: vLLM loads every *.safetensors it finds
-_CONFIGS: tuple[str, ...] = (
-    "config.json",
-    "generation_config.json",
-    "adapter_config.json",
-    "mask_embedding.pt",
-)
-_CONFIGS += ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-HUB_FILES: tuple[str, ...] = (
-    *_CONFIGS,
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-)
+_CONFIGS: tuple[str, ...] = ("config.json", "generation_config.json", "adapter_config.json")
+_CONFIGS += ("mask_embedding.pt", "tokenizer.json", "tokenizer_config.json")
+_CONFIGS += ("special_tokens_map.json",)
+HUB_FILES: tuple[str, ...] = (*_CONFIGS, "chat_template.jinja", "model.safetensors.index.json")
 HUB_FILES += ("model*.safetensors", "adapter_model.safetensors", EXTRAS)
 _OFFICIAL = re.compile(  # the names of the authors' tensors
     r"layer_fusion_weights|(fc|(hidden_)?norm|layers\.\d+\.((input|post_attention)_layernorm"
@@ -145,19 +137,12 @@ def _with_base(folder: Path) -> Path:
         base = _fetch(name)
     except UserError as error:
         raise UserError(f"{config.path}, base_model_name_or_path: {error}") from None
-    files = {
-        p.name: p.resolve() for place in (base, folder) for p in place.iterdir() if p.is_file()
-    }
-    if (
-        "chat_template" in _tokenizer_config(folder)
-        and not (folder / "chat_template.jinja").exists()
-    ):
+    files = {p.name: p.resolve() for p in (*base.iterdir(), *folder.iterdir()) if p.is_file()}
+    own_file = (folder / "chat_template.jinja").exists()
+    if "chat_template" in _tokenizer_config(folder) and not own_file:
         files.pop("chat_template.jinja", None)  # the base's would overrule the adapter's
-    links = (
-        cache_folder()
-        / "adapters"
-        / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
-    )
+    key = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
+    links = cache_folder() / "adapters" / key
     links.mkdir(parents=True, exist_ok=True)
     for link, path in files.items():
         with contextlib.suppress(FileExistsError):
@@ -181,9 +166,8 @@ def _fetch(name: str) -> Path:
     from huggingface_hub.utils import tqdm
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    bar: Any = type(
-        "Bar", (tqdm,), {"__init__": partialmethod(tqdm.__init__, delay=2, leave=False)}
-    )
+    late = partialmethod(tqdm.__init__, delay=2, leave=False)
+    bar: Any = type("Bar", (tqdm,), {"__init__": late})
 
     def download(files: tuple[str, ...]) -> Path:
         try:  # the bar shows only when there is something to wait for
@@ -267,14 +251,11 @@ def is_flare(folder: Path) -> bool:
 
 def check_fit(folder: Path, drafter: DrafterConfig, target: TargetConfig) -> None:
     resized = 0.95 * drafter.vocab_size <= target.vocab_size <= 1.05 * drafter.vocab_size + 256
+    rows = drafter.vocab_size if resized else target.vocab_size
     for what, wanted, found in (
         ("width", drafter.width, target.width),
         ("depth", drafter.target_layers, target.layers),
-        (
-            "vocabulary size",
-            drafter.vocab_size,
-            drafter.vocab_size if resized else target.vocab_size,
-        ),
+        ("vocabulary size", drafter.vocab_size, rows),
     ):
         if wanted != found:
             raise UserError(
@@ -338,9 +319,8 @@ def drafter_files(
     files = {}
     if state := extras.state_dict():
         state = {name: t.to(dtype) if t.is_floating_point() else t for name, t in state.items()}
-        files[EXTRAS] = tensor_file(
-            state, {"version": _extras_version(state), "window": extras.window}
-        )
+        notes = {"version": _extras_version(state), "window": extras.window}
+        files[EXTRAS] = tensor_file(state, notes)
     tensors = stored_tensors(drafter, drafter.config)
     edited = not all(map(_OFFICIAL.fullmatch, tensors))
     config = drafter_json(drafter.config, str(dtype).removeprefix("torch."), edited)

@@ -110,22 +110,16 @@ def read_stack(config: Config, default_head_dim: int | None) -> dict[str, Any]:
     if not isinstance(layer_types, list) or any(t != "full_attention" for t in layer_types):
         config.refuse("sliding-window or other partial attention (layer_types)")
     scaling: Llama3Scaling | YarnScaling | None = None
-    context, theta = (
-        config.integer("max_position_embeddings", high=2**31),
-        rope.number("rope_theta", 10000),
-    )
+    context = config.integer("max_position_embeddings", high=2**31)
+    theta = rope.number("rope_theta", 10000)
     named = (form.get(key) for form in (old, nested) for key in ("rope_type", "type"))
     if (kind := next((name for name in named if name not in (None, "default")), None)) == "llama3":
         scaling = Llama3Scaling(*(rope.number(field.name) for field in fields(Llama3Scaling)))
         if scaling.high_freq_factor <= scaling.low_freq_factor:
             rope.wrong("high_freq_factor", "above low_freq_factor")
     elif kind == "yarn":
-        rope.refuse_any(
-            {
-                key: ("a variant of YaRN", (True,) * (key == "truncate"))
-                for key in ("mscale", "mscale_all_dim", "truncate")
-            }
-        )
+        idle = {"mscale": (), "mscale_all_dim": (), "truncate": (True,)}
+        rope.refuse_any({key: ("a variant of YaRN", values) for key, values in idle.items()})
         original = rope.number("original_max_position_embeddings", context)
         factor = rope.number("factor", context / original)
         gain = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
@@ -160,16 +154,11 @@ def _tokenizers_stop(folder: Path) -> tuple[int, ...]:
     """A base model that was tuned for chat may name the end of a turn only in its tokenizer."""
     end = _tokenizer_config(folder).get("eos_token")
     end, path = end.get("content") if isinstance(end, dict) else end, folder / "tokenizer.json"
-    with contextlib.suppress(
-        LookupError, TypeError, ValueError, AttributeError
-    ):  # `Tokenizer` tells
-        for read in (
-            dict,
-            lambda: read_json(path) if path.exists() else {},
-        ):  # the small file first
-            if end and (
-                ids := [t["id"] for t in _added_tokens(folder, read()) if t["content"] == end]
-            ):
+    # What is malformed is for `Tokenizer` to tell. The small file is tried first.
+    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
+        for read in (dict, lambda: read_json(path) if path.exists() else {}):
+            ids = end and [t["id"] for t in _added_tokens(folder, read()) if t["content"] == end]
+            if ids:
                 return (int(ids[0]),)
     return ()
 
@@ -179,9 +168,8 @@ def _recommended(folder: Path) -> dict[str, float]:
     values = read_json(path) if (path := folder / "generation_config.json").exists() else {}
     names = ["temperature", "top_k", "top_p", "min_p"] * (values.get("do_sample") is True)
     values = {"temperature": 1.0} | values
-    return {
-        n: values[n] for n in (*names, "repetition_penalty") if type(values.get(n)) in (int, float)
-    }
+    names.append("repetition_penalty")
+    return {name: values[name] for name in names if type(values.get(name)) in (int, float)}
 
 
 def _is_drafter(config: Config) -> bool:
@@ -291,9 +279,8 @@ def target_json(config: TargetConfig, dtype: str) -> dict[str, Any]:
 
 def drafter_json(config: DrafterConfig, dtype: str, edited: bool = False) -> dict[str, Any]:
     """Other engines skip tensors that they do not know, so a variant gets a name of its own."""
-    kind: dict[str, Any] = {
-        "architectures": ["QwenDFlareDraftModel" if config.flare else "DFlashDraftModel"]
-    }
+    name = "QwenDFlareDraftModel" if config.flare else "DFlashDraftModel"
+    kind: dict[str, Any] = {"architectures": [name]}
     if edited or config.parts != (DFLARE if config.flare else DFLASH):
         variant = {"flare": config.flare, **config.parts._asdict()}
         kind = {"architectures": [_VARIANT], "nanodflash_variant": variant}

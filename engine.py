@@ -11,17 +11,10 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+import calibrate
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepDrafter, StepTree
-from calibrate import (
-    _probe,
-    best_fixed_size,
-    default_sizes,
-    remembered,
-    step_job,
-    time_round,
-    time_sizes,
-)
+from calibrate import default_sizes, remembered, step_job, time_sizes
 from compiled import compiled_decoder, graph_lengths
 from cpu._guard import _DRAFTER, _EAGLE, _first_edit, _own_methods, _Snapshot
 from cpu.fused import FusedTarget
@@ -86,10 +79,8 @@ class Engine:
         self._note = functools.cache(note)  # each is said once
 
     def tuned(self, module: Any) -> Any:
-        if (
-            not (module and self.runtime.packs and _way(module).copied)
-            or _Snapshot(module).hooked()
-        ):
+        wanted = module and self.runtime.packs and _way(module).copied
+        if not wanted or _Snapshot(module).hooked():
             return module
         if module not in self.copies or self.copies[module][1].changed():
             large = (p for p in module.parameters() if p.numel() >= SMALLEST)  # packing copies them
@@ -154,7 +145,7 @@ class Engine:
         key = (str(eager), self.describe(proposer))
         if key not in self.known:
             time_it = partial(time_sizes, proposer, self.tuned_sampler(), eager)
-            probe = partial(_probe, self.target, eager)
+            probe = partial(calibrate._probe, self.target, eager)
             self.known[key] = remembered(key, time_it, self.recalibrate, probe)
         return self.known[key]
 
@@ -168,13 +159,12 @@ class Engine:
         if self.runtime.device.type == "cpu" and not self.whole_graphs():
             largest.pacer = pacer
             return self.decoder(largest)
-        proposer = self.tree(best_fixed_size(pacer.costs), gate=pacer, **options)
+        proposer = self.tree(calibrate.best_fixed_size(pacer.costs), gate=pacer, **options)
         decoder = self.decoder(proposer)
         key = (str(self.runtime), self.describe(proposer), proposer.size)
         if not self.hooked():
-            pacer.costs = remembered(
-                key, partial(time_round, decoder, self.runtime), self.recalibrate
-            )
+            time_it = partial(calibrate.time_round, decoder, self.runtime)
+            pacer.costs = remembered(key, time_it, self.recalibrate)
         return decoder
 
     def default(self, paper: bool = False, size: int | None = None) -> Decoder:
@@ -217,9 +207,8 @@ def _choose(
     trees.TreeProposer takes the place of Proposer. The verifier is the same.
     """
     name = name or ("ours" if engine.drafter or paper else "lookup")
-    name = (
-        "plain" if name == "ours" and not engine.drafter and ways[name] is Engine.default else name
-    )
+    if ways[name] is Engine.default and not engine.drafter:
+        name = "plain"
     given = {"paper": paper and name not in ("paper", "plain"), "size": size}
     takes = inspect.signature(ways[name]).parameters
     for keyword, flag in (("paper", "--paper"), ("size", "--tree-size")):

@@ -121,8 +121,12 @@ def slots(axes: Axes, rows: list[Record]) -> None:
             shares = [100 * share for share in row["accepted_by_slot"]]
             axes.plot(range(1, len(shares) + 1), shares, "o-", label=row["set"].replace("$", r"\$"))
     axes.set(xlabel="slot", ylabel="% of the rounds that drafted", ylim=(0, 100))
+    _finish(axes, "How often a draft is accepted as far as each slot")
+
+
+def _finish(axes: Axes, title: str) -> None:
     axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.set_title("How often a draft is accepted as far as each slot")
+    axes.set_title(title)
     axes.grid(alpha=0.3)
     if axes.lines:
         axes.legend()
@@ -134,11 +138,7 @@ def drafting(axes: Axes, rows: list[Record]) -> None:
         points = [(row["drafts"], row["draft_ms"]) for row in timed if row["method"] == method]
         axes.plot(*zip(*points, strict=True), "o-", label=method.replace("$", r"\$"))
     axes.set(xlabel="tokens drafted", ylabel="ms a round", xlim=(0, None), ylim=(0, None))
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.set_title("The time of a draft, by its length")
-    axes.grid(alpha=0.3)
-    if axes.lines:
-        axes.legend()
+    _finish(axes, "The time of a draft, by its length")
 
 
 def fusion(axes: Axes, folder: Path) -> None:
@@ -193,12 +193,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     costs = read_records(compare, "python -m baselines.compare --json", method=is_name)
     log = read_records(folder / LOG, "train.py", seconds=is_number)
     tokenizer = Tokenizer(find_folder(target_name(None, folder, read_origin(folder))))
-    pictures = {
+    pictures: dict[str, Callable[[Axes], None]] = {
         "answer.png": partial(answer, record=record, tokenizer=tokenizer),
         "training.png": partial(training, log=log),
         "slots.png": partial(slots, rows=rows),
         "drafting.png": partial(drafting, rows=costs),
-        "mask.png": partial(mask),
+        "mask.png": mask,
     }
     if is_flare(folder):
         pictures["fusion.png"] = partial(fusion, folder=folder)

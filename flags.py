@@ -33,6 +33,10 @@ def flag(default: Any, help: str, type: Callable[[str], Any] = str, **how: Any) 
     return field(default=default, metadata={"help": help, **how})
 
 
+def _several(help: str, metavar: str = "FILE") -> Any:
+    return flag((), help, nargs="+", metavar=metavar)
+
+
 def number(
     kind: type, low: float, high: float = 10**9, above: bool = False
 ) -> Callable[[str], Any]:
@@ -67,11 +71,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(kind: type[Flags], description: str | None, argv: Sequence[str] | None = None) -> Flags:
-    parser = Parser(
-        description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = Parser(description=description, formatter_class=layout, allow_abbrev=False)
     options = [option for option in fields(cast(Any, kind)) if option.metadata]
     for option in sorted(options, key=lambda f: f.name not in vars(kind)):  # its own first
         how = {"default": argparse.SUPPRESS, **option.metadata}
@@ -169,9 +170,8 @@ class DecodingFlags(CommonFlags):
     def sampler(self) -> "Sampler":
         from sampler import Sampler
 
-        return Sampler(
-            self.temperature, self.top_k, self.top_p, self.min_p, self.repetition_penalty
-        )
+        cuts = self.top_k, self.top_p, self.min_p
+        return Sampler(self.temperature, *cuts, self.repetition_penalty)
 
 
 @dataclass
@@ -195,22 +195,16 @@ class SampleFlags(DecodingFlags):
 
 @dataclass
 class BenchFlags(DecodingFlags):
-    prompts: Sequence[str] = flag(
-        (), "files or benchmarks, a table each", nargs="+", metavar="FILE"
-    )
+    prompts: Sequence[str] = _several("files or benchmarks, a table each")
     limit: int = flag(20, "prompts from each", COUNT)
     max_new_tokens: int = flag(128, "the longest answer", number(int, 2))
-    methods: Sequence[str] = flag(
-        (), "(default: all that are installed)", nargs="+", metavar="NAME"
-    )
+    methods: Sequence[str] = _several("(default: all that are installed)", "NAME")
     sweep: bool = flag(False, "in place of the peers, each extension and each size of tree")
     dflash_drafter: str | None = flag(None, "for the dflash package (default: the newest DFlash)")
     gguf: str | None = flag(None, "the target as GGUF, to add a row for llama.cpp", metavar="FILE")
     _: KW_ONLY
     instructed: bool = flag(False, "put GSM8K and HumanEval in the DFlash authors' instructions")
-    quantised: Sequence[str] = flag(
-        (), "more GGUFs of the target, a row each", nargs="+", metavar="FILE"
-    )
+    quantised: Sequence[str] = _several("more GGUFs of the target, a row each")
     llama_dflash: Sequence[str] = flag(
         (),
         "llama-speculative-simple, and the GGUF of a DFlash drafter or of --drafter's model",

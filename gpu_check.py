@@ -42,19 +42,8 @@ QWEN3_4B = StackConfig(
 _SMALL = replace(
     QWEN3_4B, vocab_size=512, width=64, mlp_width=96, layers=6, heads=4, kv_heads=2, head_dim=16
 )
-_REHEARSAL: tuple[object, ...] = (
-    "--steps",
-    2,
-    "--samples",
-    4,
-    "--response-tokens",
-    8,
-    "--block",
-    3,
-    "--layers",
-    1,
-)
-_REHEARSAL += ("--text", __file__)
+_REHEARSAL: tuple[str, ...] = ("--steps=2", "--samples=4", "--response-tokens=8", "--block=3")
+_REHEARSAL += ("--layers=1", "--text", __file__)
 _LENGTHS = (128, 4096)
 
 
@@ -98,9 +87,8 @@ def scratch_table(
                     methods = ["ours", "--compile"]
                 bench = [*script("bench"), *common, "--json", *size, "--methods", *methods]
                 for row in map(json.loads, python(folder, *bench).splitlines()):
-                    figures = [
-                        f"{row[key]:.2f}" for key in ("tokens_per_second", "speed_up", "tau")
-                    ]
+                    keys = "tokens_per_second", "speed_up", "tau"
+                    figures = [f"{row[key]:.2f}" for key in keys]
                     same = f"{row['identical']}/{row['prompts']}"
                     table.append([drafter, mode, row["method"], *figures, same])
     return markdown(table)
@@ -108,10 +96,7 @@ def scratch_table(
 
 def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B, length: int = 128) -> str:
     """The published DFlash's shape, with random weights: a round's cost, never its gain."""
-    draft_shape: dict[str, Any] = asdict(shape) | {
-        "layers": 5,
-        "taps": spread_taps(shape.layers, 5),
-    }
+    draft_shape: Any = asdict(shape) | {"layers": 5, "taps": spread_taps(shape.layers, 5)}
     config = DrafterConfig(
         **draft_shape, flare=False, block=16, mask_id=0, target_layers=shape.layers
     )
@@ -122,14 +107,8 @@ def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B, length: int = 12
             torch.nn.init.normal_(parameter, mean=float(parameter.dim() == 1), std=0.02)
     target.lm_head.weight = target.embed_tokens.weight
     streamed = sum(parameter.nbytes for parameter in target.parameters())
-    engine = Engine(
-        runtime,
-        target.requires_grad_(False),
-        drafter.requires_grad_(False),
-        None,
-        Sampler(),
-        length + 384,
-    )
+    models = target.requires_grad_(False), drafter.requires_grad_(False)
+    engine = Engine(runtime, *models, None, Sampler(), length + 384)
     decoder = warm_up(engine.paper(), length)
     source = torch.empty(min(streamed, 2**30), dtype=torch.uint8, device=runtime.device)
     jobs = [step_job(decoder, False, length), step_job(decoder, True, length), source.clone]
@@ -169,14 +148,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         note("leaving out the CUDA tests, which need pytest and a clone")
     table = scratch_table(flags.device, flags.minutes, small=flags.small)
     print(f"\n{runtime}\n\n{table}\n", flush=True)
-    runtime, shape = (
-        (runtime, _SMALL) if flags.small else _fitted(runtime, torch.cuda.mem_get_info()[0])
-    )
+    shape = _SMALL
+    if not flags.small:
+        runtime, shape = _fitted(runtime, torch.cuda.mem_get_info()[0])
     for length, compile in itertools.product(_LENGTHS, (False, True)):
         how = replace(runtime, compile=compile)
-        print(
-            f"{shape.layers} layers of width {shape.width}, random weights, length {length}, {how}"
-        )
+        about = f"{shape.layers} layers of width {shape.width}, random weights"
+        print(f"{about}, length {length}, {how}")
         print(f"\n{cost_table(how, shape, length)}\n", flush=True)
         gc.collect()  # a decoder and its graphs refer to each other
     print(f"{(time.monotonic() - began) / 60:.1f} minutes")

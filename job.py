@@ -14,24 +14,12 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+import checkpoint
+import recipe
 import scratch
 from baselines.eagle3 import Eagle3, EagleLoss, eagle_config, new_eagle
 from chat import Chat
-from checkpoint import (
-    DEFAULT_TARGET,
-    EXTRAS,
-    Origin,
-    _eagle_files,
-    _fitted_config,
-    _kind,
-    _load_any,
-    drafter_files,
-    find_folder,
-    lasting_name,
-    load_extras,
-    load_target,
-    read_origin,
-)
+from checkpoint import DEFAULT_TARGET, EXTRAS, Origin, find_folder, load_target
 from configs import read_target_config
 from data._responses import HELD_OUT as HELD_OUT
 from data._responses import _shards, batches, write_responses
@@ -47,18 +35,7 @@ from files import Writer, lock, open_tensors
 from held_out import HeldOut
 from model import Target, TargetConfig
 from optimizer import initialise, make_optimizer
-from recipe import (
-    MINUTES,
-    RECIPE,
-    SCRATCH_MINUTES,
-    TrainFlags,
-    _parameters,
-    check,
-    claim_folder,
-    drafter_config,
-    record_run,
-    with_defaults,
-)
+from recipe import MINUTES, RECIPE, SCRATCH_MINUTES, TrainFlags, check, claim_folder
 from runs import STATE, Budget, Run
 from runtime import World
 from weights import read_index, read_tensor
@@ -97,7 +74,7 @@ class Plan:
         if not flags.init or (flags.resume and flags.out and holds_model(flags.out)):
             return flags
         self.init = find_folder(flags.init)
-        if (kind := _kind(self.init)) == "model":
+        if (kind := checkpoint._kind(self.init)) == "model":
             raise UserError(f"{flags.init} is a language model. Pass it as --target.")
         if flags.drafter not in (None, kind):
             raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
@@ -106,7 +83,7 @@ class Plan:
         complete = kind == "eagle3" or (self.init / EXTRAS).exists()
         if complete and (name := flags.given("vocabulary", "head_width")):
             raise UserError(f"{flags.init} has its own vocabulary and head. Drop {name}.")
-        origin = None if flags.target else read_origin(self.init)
+        origin = None if flags.target else checkpoint.read_origin(self.init)
         return replace(flags, drafter=kind, target=origin.target if origin else flags.target)
 
     def _choose_folder(self, flags: TrainFlags) -> TrainFlags:
@@ -169,7 +146,7 @@ def _record(plan: Plan) -> None:
         lock(Path(plan.flags.out))
         if not plan.flags.resume:
             claim_folder(plan.flags)  # again: a download or pretraining may have taken long
-        record_run(plan.flags, plan.data)
+        recipe.record_run(plan.flags, plan.data)
 
 
 def pretraining(plan: Plan) -> scratch.Pretraining | None:
@@ -190,7 +167,10 @@ def _free(plan: Plan, config: TargetConfig) -> float:
     """The bytes that a card has for training, once the target is on it."""
     if (device := plan.runtime.device).type != "cuda":
         return math.inf
-    free = torch.cuda.mem_get_info(device)[0] - _parameters(config) * plan.runtime.dtype.itemsize
+    free = (
+        torch.cuda.mem_get_info(device)[0]
+        - recipe._parameters(config) * plan.runtime.dtype.itemsize
+    )
     return plan.world.agree(float(free))
 
 
@@ -198,9 +178,8 @@ def find_target(plan: Plan) -> Path:
     """The target's folder. Settles the flags that depend on it, and records them."""
     folder, gpu = find_folder(plan.name), plan.runtime.device.type != "cpu"
     config = read_target_config(folder)
-    plan.flags = flags = with_defaults(
-        plan.flags, config, gpu, plan.world.size, _free(plan, config)
-    )
+    free = _free(plan, config)
+    plan.flags = flags = recipe.with_defaults(plan.flags, config, gpu, plan.world.size, free)
     if flags.passes is None:
         chosen = plan.data or gpu or flags.prompts or flags.samples or plan.text
         long = LONG_RUN <= plan.seconds < math.inf and not chosen
@@ -226,24 +205,23 @@ def _initial(plan: Plan, target: TargetConfig) -> tuple[Any, Extras] | None:
     """The drafter of --init or --resume. If a run's is damaged, its state has the weights."""
     folder, flags = cast(Path, plan.init), plan.flags
     try:
-        drafter, extras = _load_any(folder, target, replace(plan.runtime, dtype=torch.float32))
+        drafter, extras = checkpoint._load_any(
+            folder, target, replace(plan.runtime, dtype=torch.float32)
+        )
         # A warm start keeps the precision that it came in.
         plan.saved_as = read_tensor(read_index(folder), "norm.weight").dtype
         return drafter, extras or Extras(drafter.config)
     except UserError as error:
         # EAGLE-3 is made anew from the flags and the data, which do not tell what --init gave it.
-        if (
-            folder != Path(flags.out)
-            or not (folder / STATE).exists()
-            or (plan.other_method and flags.init)
-        ):
+        resumed = folder == Path(flags.out) and (folder / STATE).exists()
+        if not resumed or (plan.other_method and flags.init):
             raise
-        config = None if plan.other_method else _fitted_config(folder, target)
+        config = None if plan.other_method else checkpoint._fitted_config(folder, target)
         note(f"writing the drafter again from {folder / STATE}, because: {error}")
     if not config:
         return None
     with contextlib.suppress(UserError):
-        return Drafter(config), load_extras(folder / EXTRAS, config)
+        return Drafter(config), checkpoint.load_extras(folder / EXTRAS, config)
     return Drafter(config), Extras(config)
 
 
@@ -252,7 +230,7 @@ def _drafter(plan: Plan, target: Target, make: Callable[[DrafterConfig], Drafter
     torch.manual_seed(plan.flags.seed)
     if plan.initial:
         return plan.initial[0]
-    return initialise(make(drafter_config(plan.flags, target.config, plan.chat)))
+    return initialise(make(recipe.drafter_config(plan.flags, target.config, plan.chat)))
 
 
 def _extras(
@@ -277,11 +255,11 @@ def track(
     if extras.vocabulary is not None:  # self-written prompts are short, and a user's may not be
         extras.window = 0 if flags.prompts else flags.response_tokens
     plan.held_out = HeldOut(prompts, target, drafter, extras, saved_as, runtime, flags.paper)
-    origin = Origin(lasting_name(plan.name), flags.thinking)
+    origin = Origin(checkpoint.lasting_name(plan.name), flags.thinking)
     if isinstance(drafter, Eagle3):
-        plan.export = partial(_eagle_files, drafter, origin, saved_as)
+        plan.export = partial(checkpoint._eagle_files, drafter, origin, saved_as)
     else:
-        plan.export = partial(drafter_files, drafter, extras, origin, saved_as)
+        plan.export = partial(checkpoint.drafter_files, drafter, extras, origin, saved_as)
 
 
 def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Run:
@@ -313,9 +291,8 @@ def report(plan: Plan, training: Run) -> None:
     out = flags.out if os.sep in flags.out else f"./{flags.out}"  # "dflash" alone means a kind
     end = training.end if training.end > now else now + training.budget.reserve  # a late resume
     print(f"saved {flags.out} after {training.step} steps")
-    figures = (
-        plan.held_out.against_bundled(plan.held_out_samples) if plan.name == DEFAULT_TARGET else {}
-    )
+    default = plan.name == DEFAULT_TARGET
+    figures = plan.held_out.against_bundled(plan.held_out_samples) if default else {}
     training.log(figures | plan.held_out.report(end - SHUT_DOWN, out, loops=bool(plan.text)))
     prompt = "Write a Python function that checks whether a number is prime."
     if plan.text:

@@ -174,9 +174,8 @@ class Prefetching(_Packed):
         x, K = rows_of(x, self.inputs), self.inputs
         y = x.new_empty((*x.shape[:-1], self.outputs))
         addresses, sizes = (x.data_ptr(), self.packed.data_ptr(), y.data_ptr()), (K, self.outputs)
-        _check(
-            build(self.lanes).linear(*addresses, x.numel() // K, *sizes, torch.get_num_threads())
-        )
+        linear = build(self.lanes).linear
+        _check(linear(*addresses, x.numel() // K, *sizes, torch.get_num_threads()))
         return y if self.bias is None else y.add_(self.bias)
 
     def unpack(self) -> Tensor:

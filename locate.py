@@ -9,19 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import checkpoint
 from chat import Chat, Prompt
-from checkpoint import (
-    BUNDLED,
-    DEFAULT_TARGET,
-    Origin,
-    _fitted_config,
-    _kind,
-    _load_any,
-    find_folder,
-    lasting_name,
-    load_target,
-    read_origin,
-)
+from checkpoint import BUNDLED, DEFAULT_TARGET, Origin, _kind, find_folder, lasting_name
 from configs import _recommended, read_target_config
 from engine import Engine, _compiles
 from errors import UserError, command, note
@@ -42,7 +32,7 @@ def _is_for(target: str, drafter: Path, origin: Origin) -> bool:
         inside = Path(origin.target).is_relative_to((OUT / "scratch").resolve())
         return inside or (_moved(origin) and drafter.is_relative_to(OUT / "scratch"))
     if _moved(origin) and (folder := Path(target).expanduser()).is_dir():
-        _fitted_config(drafter, read_target_config(folder))
+        checkpoint._fitted_config(drafter, read_target_config(folder))
         return True
     return lasting_name(target) == origin.target
 
@@ -68,7 +58,7 @@ def trained_drafters(target: str | None = None, kind: str | None = None) -> list
         if any(part.startswith(".partial") for part in folder.parts):
             continue
         with contextlib.suppress(UserError):  # a target, or not ours
-            origin = read_origin(folder)
+            origin = checkpoint.read_origin(folder)
             wanted = not kind or _kind(folder) == kind
             if origin and wanted and (not target or _is_for(target, folder, origin)):
                 found.append((weights.stat().st_mtime_ns, folder))
@@ -86,9 +76,8 @@ def find_drafter(name: str | None, target: str | None) -> Path | None:
     if name in (None, "dflare") and target in (None, DEFAULT_TARGET):
         return BUNDLED
     missing = f"no {name or 'trained'} drafter {f'for {target} ' if target else ''}under ./out"
-    train = (
-        f"{command('train')} --drafter {name or 'dflare'}{f' --target {target}' if target else ''}"
-    )
+    train = f"{command('train')} --drafter {name or 'dflare'}"
+    train += f" --target {target}" if target else ""
     if name:
         raise UserError(f"{missing}. Train one: {train}")
     note(
@@ -105,9 +94,8 @@ def target_name(given: str | None, drafter: Path | None, origin: Origin | None) 
         raise UserError(f"{drafter}'s target {origin.target} has moved. Name it with --target.")
     if given == "scratch":
         targets = OUT.glob("scratch/*/target/config.json")
-        if not origin and not (
-            newest := max(targets, key=lambda p: p.stat().st_mtime, default=None)
-        ):
+        newest = max(targets, key=lambda p: p.stat().st_mtime, default=None)
+        if not (origin or newest):
             raise UserError(f"no scratch target yet. Run {command('train')} --target scratch")
         return origin.target if origin else str(newest and newest.parent)
     if given is None and drafter and not origin:
@@ -140,7 +128,7 @@ class Setup:
                 f"{flags.drafter} is a language model. Pass it as --target, or name a larger "
                 "--target for it to draft for."
             )
-        origin = read_origin(drafter) if drafter and not small else None
+        origin = checkpoint.read_origin(drafter) if drafter and not small else None
         name = target_name(flags.target, drafter, origin)
         folder = find_folder(name)
         config = read_target_config(folder)
@@ -175,25 +163,21 @@ class Setup:
         which = "none" if flags.drafter == "none" or flags.paper else "lookup"
         drafter, extras = None, None
         if self.drafter:
-            drafter, extras = _load_any(self.drafter, read_target_config(self.chat.folder), runtime)
-            kind, which = (
-                _kind(self.drafter),
-                "bundled" if self.drafter == BUNDLED else str(self.drafter),
+            drafter, extras = checkpoint._load_any(
+                self.drafter, read_target_config(self.chat.folder), runtime
             )
+            kind = _kind(self.drafter)
+            which = "bundled" if self.drafter == BUNDLED else str(self.drafter)
             which = f"{flags.drafter if kind == 'model' else which} ({_TITLES[kind]})"
-        target = load_target(self.chat.folder, runtime)
+        target = checkpoint.load_target(self.chat.folder, runtime)
         note(f"target {self.name}, drafter {which}, on {runtime}")
-        if (
-            self.drafter not in (None, BUNDLED)
-            and self.name == DEFAULT_TARGET
-            and flags.drafter in (None, "dflare")
-        ):
+        trained = self.drafter not in (None, BUNDLED) and flags.drafter in (None, "dflare")
+        if trained and self.name == DEFAULT_TARGET:
             _against_bundled(Path(str(self.drafter)))
         advised = _recommended(self.chat.folder)
         if any(getattr(flags, name) != value for name, value in advised.items()):
             words = " ".join(f"{dashed(name)} {value:g}" for name, value in advised.items())
             note(f"the target's generation_config.json recommends other settings: {words}")
         capacity = min(capacity, self.context)
-        return Engine(
-            runtime, target, drafter, extras, flags.sampler(), capacity, flags.recalibrate
-        )
+        sampler = flags.sampler()
+        return Engine(runtime, target, drafter, extras, sampler, capacity, flags.recalibrate)

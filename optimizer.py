@@ -38,9 +38,8 @@ def orthogonalise(update: Tensor) -> Tensor:
     x = x.bfloat16() if native_bfloat16(x.device) else x
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return (x.mT if band > columns else x).reshape(rows, columns).to(update.dtype)
 
 
@@ -76,13 +75,8 @@ def make_optimizer(model: nn.Module, lr: float, muon: bool = True) -> torch.opti
     }
     for name, p in named:
         gain = p.dim() != 2 or "fusion" in name
-        kind = (
-            "gains"
-            if gain
-            else "embeddings"
-            if "embed" in name or "lm_head" in name
-            else "matrices"
-        )
+        kind = "embeddings" if "embed" in name or "lm_head" in name else "matrices"
+        kind = "gains" if gain else kind
         groups[kind]["params"].append(p)
     used = [group for group in groups.values() if group["params"]]
     return Muon(used, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)

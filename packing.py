@@ -10,7 +10,6 @@ import functools
 import itertools
 import math
 import re
-import subprocess
 import warnings
 import weakref
 from collections.abc import Callable
@@ -87,9 +86,8 @@ def traceable_half() -> Callable[[Half], int]:
         layers[number := next(numbers)] = layer
         return number
 
-    torch.library.define(
-        "nanodflash::half_linear", "(Tensor x, Tensor handle, int outputs) -> Tensor"
-    )
+    schema = "(Tensor x, Tensor handle, int outputs) -> Tensor"
+    torch.library.define("nanodflash::half_linear", schema)
     torch.library.impl("nanodflash::half_linear", "cpu", run)
     torch.library.register_fake("nanodflash::half_linear", shape)
     return register
@@ -104,14 +102,7 @@ def works(kind: Any) -> bool:
         with warnings.catch_warnings(action="ignore"):
             found = kind(weight, bias[0])(x)
         return torch.allclose(found, F.linear(x, weight, bias[0]), atol=1e-4)
-    except (
-        AttributeError,
-        RuntimeError,
-        TypeError,
-        OSError,
-        ValueError,
-        subprocess.SubprocessError,
-    ):
+    except Exception:  # a compiler, or a private kernel of torch's, can fail in any way
         return False
 
 
@@ -177,11 +168,7 @@ def trim_calls(module: nn.Module, in_layer: bool = False) -> None:
     """With packed weights, half of an uncompiled step is overhead. This trims it: lean norms, and
     where there is a compiler, all of a model's layers in one call (cpu/). `in_layer` is unused."""
     for name, child in module.named_children():
-        if (
-            isinstance(child, nn.RMSNorm)
-            and _standard(child, nn.RMSNorm)
-            and child.elementwise_affine
-        ):
+        if type(child) is nn.RMSNorm and child.elementwise_affine and _standard(child, nn.RMSNorm):
             in_c = child.weight.dtype is torch.float32 and works(Prefetching)
             setattr(module, name, Norm(child) if in_c else LeanNorm(child))
         else:

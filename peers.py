@@ -79,24 +79,15 @@ class Peers:
             options["assistant_model"] = self.load(AutoModelForCausalLM, assistant)
         options["repetition_penalty"] = sampler.repetition_penalty
         if sampler.temperature:
-            options |= {
-                "do_sample": True,
-                "temperature": sampler.temperature,
-                "min_p": sampler.min_p,
-            }
-            options |= {"top_k": sampler.top_k, "top_p": sampler.top_p}
+            options |= {"do_sample": True, "temperature": sampler.temperature}
+            options |= {"top_k": sampler.top_k, "top_p": sampler.top_p, "min_p": sampler.min_p}
 
         @_spinning()
         def generate(prompt: Sequence[int], count: int, seed: int) -> Result:
             torch.manual_seed(seed)
             ids, watch = torch.tensor([prompt], device=self.runtime.device), Stopwatch()
-            out = target.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=count,
-                streamer=watch,
-                **options,
-            )
+            given = {"attention_mask": torch.ones_like(ids), "streamer": watch}
+            out = target.generate(ids, max_new_tokens=count, **given, **options)
             start, first, *_, last = watch.times
             new = out[0, len(prompt) :].tolist()[:count]
             return Result(new, watch.counts[2:], first - start, last - first)
@@ -153,9 +144,8 @@ class Peers:
                 row = torch.from_numpy(np.ctypeslib.as_array(logits, (1, model.n_vocab())))
                 sampler.draw_until(position + 1)
                 if sampler.repetition_penalty != 1:
-                    sampler.follow(
-                        torch.tensor(model.input_ids[:position]).long(), torch.ones(1, position) > 0
-                    )
+                    text = torch.tensor(model.input_ids[:position]).long()
+                    sampler.follow(text, torch.ones(1, position) > 0)
                 yield Round(tokens := sampler(row, torch.tensor([position])).tolist())
                 if tokens[0] in self.stop_ids:
                     return
@@ -175,9 +165,8 @@ class Peers:
             command += ["--temp", "0", "-t", threads, "-c", "2048"]
             command += ["-n", str(count), "--no-escape", "-p", text]
             done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
-            pattern = (
-                r"(?s)encoded.*? in +(\S+) s.*decoded +(\d+) tokens in +(\S+) s.*n_accept += (\d+)"
-            )
+            pattern = r"(?s)encoded.*? in +(\S+) s"
+            pattern += r".*decoded +(\d+) tokens in +(\S+) s.*n_accept += (\d+)"
             if done.returncode or not (found := re.search(pattern, done.stderr)):
                 raise UserError(f"{program} failed: {done.stderr[-200:]}. Check --llama-dflash.")
             prefill, written, seconds, accepted = map(float, found.groups())

@@ -32,9 +32,8 @@ def check(flags: TrainFlags) -> None:
         raise UserError("--text is what a scratch target learns from. Add --target scratch.")
     if flags.init and (name := flags.given("layers", "taps", "block", "mlp_width", "fusion")):
         raise UserError(f"--init fixes the drafter's shape. Drop {name}.")
-    if flags.drafter == "eagle3" and (
-        name := flags.given("layers", "taps", "head_width", "fusion")
-    ):
+    name = flags.given("layers", "taps", "head_width", "fusion")
+    if name and flags.drafter == "eagle3":
         raise UserError(f"EAGLE-3 has one layer, three taps and its own head. Drop {name}.")
     if flags.passes and flags.prompts:
         raise UserError("--passes needs the target to write the prompts. Drop it, or --prompts.")
@@ -55,14 +54,11 @@ def _training_bytes(flags: TrainFlags, target: TargetConfig) -> float:
     weights = _parameters(shape, False) + H * (2 * KV * flags.layers + 4 * flags.head_width)
     weights += flags.taps * H * H * (flags.drafter == "dflash")
     tokens = flags.length if flags.prompts else min(flags.length, flags.response_tokens + 128)
-    slots, scored = (
-        flags.anchors * flags.block,
-        target.vocab_size if flags.paper else flags.vocabulary,
-    )
+    slots = flags.anchors * flags.block
+    scored = target.vocab_size if flags.paper else flags.vocabulary
     layer = slots * (8 * flags.mlp_width + 30 * H + 22 * Q) + tokens * (14 * H + 20 * KV)
-    sample = (
-        flags.layers * layer + tokens * 8 * flags.taps * H + slots * (40 * H + 4 * flags.head_width)
-    )
+    sample = flags.layers * layer + tokens * 8 * flags.taps * H
+    sample += slots * (40 * H + 4 * flags.head_width)
     logits = 16 * min(flags.micro_batch * slots * (scored + 4096), CHUNK_LOGITS)
     return (18 if flags.paper else 14) * weights + flags.micro_batch * sample + logits
 
@@ -126,16 +122,11 @@ def mask_id(target: TargetConfig, chat: Chat) -> int:
 
 
 def drafter_config(flags: TrainFlags, target: TargetConfig, chat: Chat) -> DrafterConfig:
+    shared = ("vocab_size", "width", "heads", "kv_heads", "head_dim", "context", "rope_theta")
     return DrafterConfig(
-        vocab_size=target.vocab_size,
-        width=target.width,
+        **{name: getattr(target, name) for name in shared},
         mlp_width=flags.mlp_width,
         layers=flags.layers,
-        heads=target.heads,
-        kv_heads=target.kv_heads,
-        head_dim=target.head_dim,
-        context=target.context,
-        rope_theta=target.rope_theta,
         flare=flags.drafter == "dflare",
         block=flags.block,
         taps=spread_taps(target.layers, flags.taps),
@@ -174,9 +165,8 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
         raise UserError(f"{folder / LOG} is not a run's. Move it, or choose another --out.")
     taken = any((folder / name).exists() for name in (STATE, "model.safetensors", "config.json"))
     if taken and not (flags.resume and resumable and (folder / STATE).exists()):
-        more = (
-            "add --resume" if (folder / STATE).exists() else f"start from it with --init {folder}"
-        )
+        stopped = (folder / STATE).exists()
+        more = "add --resume" if stopped else f"start from it with --init {folder}"
         raise UserError(
             f"{folder} already holds a model. Choose another --out, delete it, or {more}."
         )
@@ -202,20 +192,14 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
     if flags.given("minutes", "steps"):
         values |= {"minutes": flags.minutes, "steps": flags.steps}
     data = record.get("data") or {}
-    names = (
-        [data.get("key"), *data["shards"]]
-        if isinstance(data, dict) and isinstance(data.get("shards"), list)
-        else [None]
-    )
-    if data and not (
-        all(type(name) is str for name in names) and type(data.get("first", 0)) is int
-    ):
+    listed = isinstance(data, dict) and isinstance(data.get("shards"), list)
+    named = listed and all(type(name) is str for name in (data.get("key"), *data["shards"]))
+    if data and not (named and type(data.get("first", 0)) is int):
         raise UserError(f"{folder / RECIPE}: its data section is damaged. Remove that section.")
     return replace(flags, **values), data
 
 
 def record_run(flags: TrainFlags, data: dict[str, Any]) -> None:
     kept = {name: value for name, value in asdict(flags).items() if name not in OF_THIS_COMMAND}
-    write_files(
-        Path(flags.out), {RECIPE: json_file({"version": VERSION, "flags": kept, "data": data})}
-    )
+    record = {"version": VERSION, "flags": kept, "data": data}
+    write_files(Path(flags.out), {RECIPE: json_file(record)})

@@ -159,10 +159,8 @@ class Run:
         if self.world.rank == 0:
             seconds = self.age + time.monotonic() - self.budget.began
             with open(self.folder / LOG, "a", encoding="utf-8") as file:
-                print(
-                    json.dumps({"step": self.step, "seconds": round(seconds, 1), **figures}),
-                    file=file,
-                )
+                line = {"step": self.step, "seconds": round(seconds, 1), **figures}
+                print(json.dumps(line), file=file)
 
     def trim_log(self) -> None:
         """Drops the lines that a killed run wrote after its last checkpoint."""
@@ -179,14 +177,9 @@ class Run:
             for index, state in self.optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer.{index}.{name}": value for name, value in state.items()}
             now, timed = time.monotonic(), self.budget.steps is None
-            notes = {
-                "version": VERSION,
-                "step": self.step,
-                "age": self.budget.seconds
-                if finished and timed
-                else self.age + now - self.budget.began,
-                "trained": self.trained + now - self.started,
-            }
+            age = self.budget.seconds if finished and timed else self.age + now - self.budget.began
+            trained = self.trained + now - self.started
+            notes = {"version": VERSION, "step": self.step, "age": age, "trained": trained}
             # The state is complete in itself and goes first, so no drafter is ever ahead of it.
             write_files(self.folder, {STATE: tensor_file(tensors, notes), **self.export()})
         self.saved_step, self.saved_at = self.step, time.monotonic()

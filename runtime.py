@@ -108,9 +108,8 @@ class Runtime:
 def _check_compiler(device: torch.device, cxx: str) -> None:
     if device.type == "cuda" and not importlib.util.find_spec("triton"):
         raise UserError("--compile needs Triton on a GPU. Install it, or drop the flag.")
-    if device.type == "cuda" and not any(
-        map(shutil.which, (os.environ.get("CC", "gcc"), "clang", "cl"))
-    ):
+    compilers = os.environ.get("CC", "gcc"), "clang", "cl"
+    if device.type == "cuda" and not any(map(shutil.which, compilers)):
         raise UserError("--compile needs a C compiler, for Triton. Install one, or drop the flag.")
     if device.type == "cpu":
         if not any(map(shutil.which, (cxx,) if "CXX" in os.environ else (cxx, "clang++", "cl"))):
@@ -125,11 +124,8 @@ def _sleep_when_idle() -> None:
     another program has one of the cores. OMP_WAIT_POLICY is read as torch loads, too early for a
     library. But gcc's OpenMP all but stops spinning once it has more threads than there are cores,
     so this starts a team of that many, which only sleeps. A setting of the user's stands."""
-    if (
-        _sleepers
-        or sys.platform != "linux"
-        or {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & {*os.environ}
-    ):
+    chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & {*os.environ}
+    if _sleepers or chosen or sys.platform != "linux":
         return
 
     def keep_team(dismissed: threading.Event) -> None:

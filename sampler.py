@@ -38,9 +38,8 @@ class Sampler:
         """Each position is drawn once, outside the step, however many drafts stand at it."""
         while self.temperature and self.drawn < end:
             key = hashlib.sha256(f"{self.stream} {self.drawn}".encode()).digest()
-            uniform = self.uniform(
-                self.noise[self.drawn % len(self.noise)], int.from_bytes(key[:7])
-            )
+            row = self.noise[self.drawn % len(self.noise)]
+            uniform = self.uniform(row, int.from_bytes(key[:7]))
             uniform.clamp_(1e-30, 1 - torch.finfo(uniform.dtype).eps / 2)
             uniform.log_().neg_().log_().neg_()  # Gumbel noise is -log(-log(uniform))
             self.drawn += 1
@@ -58,9 +57,8 @@ class Sampler:
         whose logits have overflowed gets -1. The steps are transformers', in its order."""
         if (penalty := self.repetition_penalty) != 1:
             seen = (logits := logits.to(self.noise.dtype)).gather(1, self.history)
-            logits = logits.scatter(
-                1, self.history, torch.where(seen < 0, seen * penalty, seen / penalty)
-            )
+            weakened = torch.where(seen < 0, seen * penalty, seen / penalty)
+            logits = logits.scatter(1, self.history, weakened)
         if self.temperature:
             logits = self.restrict(logits.to(self.noise.dtype))
             if self.min_p:  # p ≥ min_p · the highest p
@@ -69,9 +67,8 @@ class Sampler:
             logits = self.perturb(logits, positions)
         if on_host(logits):
             tokens = (rows := logits.numpy()).argmax(-1)
-            return torch.from_numpy(
-                np.where(np.isfinite(rows[range(len(rows)), tokens]), tokens, -1)
-            )
+            finite = np.isfinite(rows[range(len(rows)), tokens])
+            return torch.from_numpy(np.where(finite, tokens, -1))
         best, chosen = logits.max(-1)
         return chosen.where(best.abs() < math.inf, -1)
 

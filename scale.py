@@ -36,9 +36,8 @@ def sparse_attention(anchors: Tensor, S: int, B: int, dtype: torch.dtype) -> Att
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # Only compiled is it sparse. A CPU runs it as it is, to check it against the dense mask.
-        flex = (
-            compiled_flex() if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
-        )
+        eager = q.is_cuda and not torch.compiler.is_compiling()
+        flex = compiled_flex() if eager else flex_attention
         return flex(q.to(dtype), k.to(dtype), v.to(dtype), block_mask=tiles, enable_gqa=True)
 
     return attend

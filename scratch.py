@@ -38,9 +38,8 @@ def read_corpus(name: str | None) -> str:
         library = Path(sysconfig.get_path("stdlib"))
         skipped = {"test", "idlelib", "encodings", "lib2to3", "pydoc_data"}
         packages = (p.parent for p in library.glob("*/__init__.py") if p.parent.name not in skipped)
-        paths = [
-            path for folder in (library, *sorted(packages)) for path in sorted(folder.glob("*.py"))
-        ]
+        folders = library, *sorted(packages)
+        paths = [path for folder in folders for path in sorted(folder.glob("*.py"))]
         random.Random(0).shuffle(paths)
         text = "".join(path.read_text(encoding="utf-8", errors="replace") for path in paths)
     elif not (path := Path(name).expanduser()).is_file():
@@ -74,13 +73,8 @@ def _reusing(folder: Path) -> None:
 def shape(gpu: bool, minutes: float) -> TargetConfig:
     """Deep and narrow, so that a step costs enough for drafting to save something."""
     size = (0 if minutes < 2 else 1 if minutes < 60 else 2) + 2 * gpu
-    width, layers, vocab_size = [
-        (64, 6, 512),
-        (96, 16, 1024),
-        (256, 16, 2048),
-        (384, 24, 4096),
-        (768, 24, 8192),
-    ][size]
+    sizes = (64, 6, 512), (96, 16, 1024), (256, 16, 2048), (384, 24, 4096), (768, 24, 8192)
+    width, layers, vocab_size = sizes[size]
     head_dim = 32 if width < 256 else 64
     return TargetConfig(
         vocab_size=vocab_size, width=width, mlp_width=2 * width, layers=layers, context=CONTEXT,
@@ -123,13 +117,11 @@ class Pretraining:
             config = shape(gpu, minutes)
             note(f"learning a tokenizer from {len(text):,} characters")
             prompts = held_out_prompts(text[cut:])
+            spec = tokenizer_json(text[:cut][:BPE_SAMPLE], config.vocab_size)
+            names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
             files = {
-                "tokenizer.json": json_file(
-                    tokenizer_json(text[:cut][:BPE_SAMPLE], config.vocab_size)
-                ),
-                "tokenizer_config.json": json_file(
-                    {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
-                ),
+                "tokenizer.json": json_file(spec),
+                "tokenizer_config.json": json_file(names),
                 "prompts.jsonl": lambda path: path.write_text(prompts, encoding="utf-8"),
                 plan.name: json_file({"version": 1, "gpu": gpu, "minutes": minutes}),
             }
@@ -138,9 +130,8 @@ class Pretraining:
         tokenizer, saved = Tokenizer(folder), read_json(plan)
         config = replace(shape(saved["gpu"], saved["minutes"]), stop_ids=(tokenizer.added[END],))
         pieces = (text[i : min(i + BPE_SAMPLE, cut)] for i in range(0, cut, BPE_SAMPLE))
-        self.tokens = torch.cat(
-            [torch.tensor(tokenizer.encode_plain(p), dtype=torch.int32) for p in pieces]
-        )
+        encoded = map(tokenizer.encode_plain, pieces)
+        self.tokens = torch.cat([torch.tensor(ids, dtype=torch.int32) for ids in encoded])
         self.size = max(world.size, 32 if gpu else 8)
         self.window = min(512 if gpu else 256, len(self.tokens))
         torch.manual_seed(seed)
@@ -168,7 +159,5 @@ class Pretraining:
 def held_out_prompts(text: str) -> str:
     """JSON lines of up to 20 passages that the target never saw, each from a line's start."""
     starts = sorted({text.rfind("\n", 0, len(text) * i // 20) + 1 for i in range(20)})
-    passages = (
-        text[start : start + PROMPT_CHARACTERS].rsplit(" ", 1)[0].rstrip() for start in starts
-    )
+    passages = (text[i : i + PROMPT_CHARACTERS].rsplit(" ", 1)[0].rstrip() for i in starts)
     return "".join(json.dumps({"prompt": passage}) + "\n" for passage in passages if passage)

@@ -305,9 +305,8 @@ class Decoder:
         self.cache.move(rows[path], rows)  # in a chain, nothing moves
         self.proposer.observe(features[:, path], rows)
         self.length += count
-        return torch.stack(
-            [chosen, draft.tokens, draft.parents, count.expand(N), draft.finite.expand(N)]
-        )  # (5, N)
+        lengths, finite = count.expand(N), draft.finite.expand(N)
+        return torch.stack([chosen, draft.tokens, draft.parents, lengths, finite])  # (5, N)
 
     def rounds(self, length: int) -> Iterator[Round]:
         """Rounds without end, after a prefill of `length` tokens.

@@ -62,10 +62,8 @@ def _tokenizer_config(folder: Path) -> dict[str, Any]:
 def _added_tokens(folder: Path, spec: dict[str, Any]) -> list[dict[str, Any]]:
     """A fine-tune may list its new tokens in tokenizer.json, tokenizer_config.json or both."""
     listed = _tokenizer_config(folder).get("added_tokens_decoder", {})
-    tokens = [
-        *({"id": int(id), **t} for id, t in listed.items()),
-        *(spec.get("added_tokens") or []),
-    ]
+    tokens = [{"id": int(id), **token} for id, token in listed.items()]
+    tokens += spec.get("added_tokens") or []
     return list({token["content"]: token for token in tokens}.values())
 
 

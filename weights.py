@@ -73,18 +73,12 @@ def _read_lora(folder: Path, index: Index) -> dict[str, tuple[Tensor, Tensor]]:
         return {}
     config, path = _lora_config(folder), folder / "adapter_model.safetensors"
     pairs, (tensors, _) = {}, read_tensors(path)
-    for stem in [
-        name.removesuffix("A.weight") for name in tensors if name.endswith(".lora_A.weight")
-    ]:
+    firsts = (name for name in tensors if name.endswith(".lora_A.weight"))
+    for stem in [name.removesuffix("A.weight") for name in firsts]:
         a, b = tensors[stem + "A.weight"], tensors.get(stem + "B.weight")
         name = stem.removeprefix("base_model.model.").removesuffix("lora_") + "weight"
-        if (
-            b is None
-            or name not in index
-            or name.startswith("lm_head")
-            or a.dim() != 2
-            or b.dim() != 2
-        ):
+        known = name in index and not name.startswith("lm_head")
+        if b is None or not known or a.dim() != 2 or b.dim() != 2:
             continue
         if (len(b), a.shape[1], b.shape[1]) != (*index[name][1], len(a)):
             raise UserError(f"{path} does not fit {name}. Is it for another base model?")

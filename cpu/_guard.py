@@ -34,9 +34,9 @@ from kernel import _stamp, _Tuned
 # The `fingerprint` of each file that the C repeats. Whoever edits both alike updates it here.
 _HASHES = {
     "model.py": "d48a40663a370b87",
-    "sampler.py": "cb520d749ef9579a",
+    "sampler.py": "2d9f423ffd35793a",
     "drafter.py": "6fd60fccf433ea49",
-    "speculative.py": "7347c9adfd6dc25b",
+    "speculative.py": "ff4abef045739772",
     "lookup.py": "701c72c4f7183aa3",
     "extras.py": "ef176756019ecf98",
     "pace.py": "70317fe5c51355d4",
@@ -134,10 +134,9 @@ def _first_edit(modules: Sequence[ModuleType]) -> str:
 
 def _own_methods(*objects: object) -> list[str]:
     """Those that were set on one of the objects, in place of its class's."""
-    found = (
-        (x, name) for x in objects for name, v in getattr(x, "__dict__", {}).items() if callable(v)
-    )
-    return [name for x, name in found if inspect.isroutine(getattr(type(x), name, None))]
+    own = ((type(x), getattr(x, "__dict__", {})) for x in objects)
+    found = ((kind, name) for kind, names in own for name in names if callable(names[name]))
+    return [name for kind, name in found if inspect.isroutine(getattr(kind, name, None))]
 
 
 class _Snapshot:

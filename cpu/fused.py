@@ -17,28 +17,19 @@ from torch import Tensor
 
 from baselines.eagle3 import Eagle3, EagleLayer
 from baselines.stepwise import StepConfig
-from cpu._guard import (
-    _DRAFTER,
-    _EAGLE,
-    _TARGET,
-    Unfit,
-    _Guard,
-    _own_methods,
-    _said,
-    _step_aside,
-    _written_for,
-)
+from cpu import _guard
+from cpu._guard import Unfit, _Guard
 from cpu._guard import fingerprint as fingerprint
 from drafter import Attend, Drafter, InjectedAttention, KeysValues
 from kernel import Norm, Prefetching, _check, build, native_lanes
 from model import MLP, Attention, Cache, Layer, Mask, Pass, Rotary, StackConfig, Target
 
-WRITTEN_FOR = _written_for(_EAGLE)
+WRITTEN_FOR = _guard._written_for(_guard._EAGLE)
 
 
 def mirrored() -> tuple[Any, ...]:
     """The modules of which layer.c repeats a part."""
-    return _EAGLE
+    return _guard._EAGLE
 
 
 def struct(*groups: tuple[str, Any]) -> Any:
@@ -80,20 +71,16 @@ def c_layer(layer: Any, index: int, config: StackConfig) -> Any:
     attention, found = layer.self_attn, CLayer()
     if type(attention) is InjectedAttention and attention.head_dim == d:
         found.q = c_matrix(attention.q_proj, h * d, H)
-        found.k, found.v = (
-            c_matrix(attention.k_proj, g * d, H),
-            c_matrix(attention.v_proj, g * d, H),
-        )
+        found.k = c_matrix(attention.k_proj, g * d, H)
+        found.v = c_matrix(attention.v_proj, g * d, H)
     elif type(attention) is Attention and (attention.index, attention.heads) == (index, (h, g)):
         found.q = c_matrix(attention.qkv_proj, (h + 2 * g) * d, 2 * H if eagle else H)
     else:
         raise Unfit(f"layer {index} has another attention")
     if getattr(attention, "qk_norm", True):
         found.q_norm, found.k_norm = c_norm(attention.q_norm, d), c_norm(attention.k_norm, d)
-    found.input, found.post = (
-        c_norm(layer.input_layernorm, H),
-        c_norm(layer.post_attention_layernorm, H),
-    )
+    found.input = c_norm(layer.input_layernorm, H)
+    found.post = c_norm(layer.post_attention_layernorm, H)
     found.o = c_matrix(attention.o_proj, H, h * d)
     found.gate_up = c_matrix(layer.mlp.gate_up_proj, 2 * F, H)
     found.down = c_matrix(layer.mlp.down_proj, H, F)
@@ -156,8 +143,8 @@ class Fused(_Guard):
 
     def stores_of(self, cache: Cache, texts: int) -> Stores | None:
         """Those of a cache are worked out once, since a pass leaves the processor's caches cold."""
-        if type(cache) is not Cache or _own_methods(cache):
-            _step_aside("the layers run", "their cache has methods of its own")
+        if type(cache) is not Cache or _guard._own_methods(cache):
+            _guard._step_aside("the layers run", "their cache has methods of its own")
             return None
         known, layers = self.caches.get(cache), cache.layers
         same = known and len(known.tensors) == len(layers) and known.texts == texts
@@ -230,12 +217,11 @@ def trial_inputs(owner: "_Owner", S: int) -> tuple[Any, ...]:
 
 class FusedTarget(Target):
     fused: Fused
-    _what, _sources = "the target's layers run", _TARGET
+    _what, _sources = "the target's layers run", _guard._TARGET
 
     def run_layers(self, x: Tensor, at: Pass, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        return (self.fused.usable(self) and self.in_c(x, at, taps)) or super().run_layers(
-            x, at, taps
-        )
+        done = self.fused.usable(self) and self.in_c(x, at, taps)
+        return done or super().run_layers(x, at, taps)
 
     def in_c(self, x: Tensor, at: Pass, taps: Sequence[int]) -> tuple[Tensor, Tensor] | None:
         if not at.cache:
@@ -252,7 +238,7 @@ class FusedTarget(Target):
 
 class FusedDrafter(Drafter):
     fused: Fused
-    _what, _sources = "the drafter's layers run", _DRAFTER
+    _what, _sources = "the drafter's layers run", _guard._DRAFTER
 
     def run_layers(
         self, x: Tensor, context: list[KeysValues], rotate: Rotary, attend: Attend
@@ -269,7 +255,7 @@ class FusedDrafter(Drafter):
 
 class _FusedEagle(Eagle3):
     fused: Fused
-    _what, _sources = "the drafter's layers run", _EAGLE
+    _what, _sources = "the drafter's layers run", _guard._EAGLE
 
     def run_layers(self, embedded: Tensor, states: Tensor, at: Pass) -> Tensor:
         done = self.fused.usable(self) and self.in_c(embedded, states, at)
@@ -293,10 +279,9 @@ _Owner = FusedTarget | FusedDrafter | _FusedEagle
 def fuse(model: Any) -> None:
     """Makes a packed target or drafter one of the subclasses above. A tiny one stays as it is."""
     kinds: dict[type, Any] = {Target: FusedTarget, Drafter: FusedDrafter, Eagle3: _FusedEagle}
-    if type(model) in kinds and any(
-        hasattr(m, "packed") for x in model.layers for m in x.modules()
-    ):
+    layers = model.layers if type(model) in kinds else ()
+    if any(hasattr(module, "packed") for layer in layers for module in layer.modules()):
         if type(model) is Target:
-            _said.clear()
+            _guard._said.clear()
         model.__class__, model.fused = kinds[type(model)], Fused()
         model.fused.usable(model)

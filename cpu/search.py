@@ -10,19 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import lookup
-from cpu._guard import _DRAFTER, _Guard, _written_for
-from cpu.fused import (
-    CLayer,
-    CMatrix,
-    CNorm,
-    CPass,
-    FusedDrafter,
-    Unfit,
-    c_matrix,
-    c_norm,
-    readable,
-    struct,
-)
+from cpu import fused
+from cpu._guard import _DRAFTER, Unfit, _Guard, _written_for
+from cpu.fused import CLayer, CMatrix, CNorm, CPass, c_matrix, c_norm, readable, struct
 from extras import PreviousTokenHead
 from kernel import _check, _stamp, build, native_lanes
 from model import Cache, Rotary
@@ -68,10 +58,8 @@ class FusedProposer(TreeProposer, _Guard):
     def in_c(self) -> bool:
         target, drafter = self.target, self.drafter if self.slots else None
         networks = target.embed_tokens, target.lm_head, self.frequent, self.head, drafter
-        objects, what = (
-            (self, self.pacer, getattr(self, "cache", None)),
-            "the search for drafts runs",
-        )
+        objects = self, self.pacer, getattr(self, "cache", None)
+        what = "the search for drafts runs"
         if not self._allows(what, _DRAFTER, networks, self._set_up, objects, self.settings()):
             self.search = None
         return self.search is not None
@@ -102,7 +90,7 @@ class FusedProposer(TreeProposer, _Guard):
         model: Any = self.drafter
         config, target = model.config, self.target
         H, V, T, D = config.width, target.config.vocab_size, len(config.taps), config.layers
-        if type(model) is not FusedDrafter:
+        if type(model) is not fused.FusedDrafter:
             raise Unfit("the drafter is small, untuned or of another class")
         if not model.fused.usable(model):
             raise Unfit(model.fused.reason)
@@ -134,9 +122,8 @@ class FusedProposer(TreeProposer, _Guard):
         self.context = (CLayer * D)()
         for found, layer in zip(self.context, cast(Any, model.layers), strict=True):
             attention, own = layer.self_attn, "_target" * layer.self_attn.flare
-            found.q, found.k = (
-                c_matrix(getattr(attention, f"{x}_proj{own}"), g * d, H) for x in "kv"
-            )
+            found.q = c_matrix(getattr(attention, f"k_proj{own}"), g * d, H)
+            found.k = c_matrix(getattr(attention, f"v_proj{own}"), g * d, H)
             found.input, found.k_norm = c_norm(model.hidden_norm, H), c_norm(attention.k_norm, d)
         if config.parts.fusion == "mix" and readable(model.layer_fusion_weights.detach(), D, T):
             self.shares = model.layer_fusion_weights.detach().softmax(-1)
@@ -148,10 +135,8 @@ class FusedProposer(TreeProposer, _Guard):
         self.layers, self.stores = model.fused.layers, model.fused.stores(self.cache.layers, 1)
         if not self.stores or self.stores.capacity < self.capacity:
             raise Unfit("the drafter's cache has another shape")
-        for job, layers, h in (
-            (search.block, self.layers, config.heads),
-            (inject.layers, self.context, 0),
-        ):
+        jobs = (search.block, self.layers, config.heads), (inject.layers, self.context, 0)
+        for job, layers, h in jobs:
             job.depth, job.b, job.H, job.h, job.g, job.d = D, 1, H, h, g, d
             job.layers, job.cache = ctypes.addressof(layers), ctypes.addressof(self.stores.pointers)
             job.head_stride = self.stores.head_stride

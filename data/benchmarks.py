@@ -85,9 +85,8 @@ def read_input(flags: SampleFlags) -> list[Prompt]:
     """The prompts that sample.py was given."""
     if flags.prompt is not None and flags.prompts is not None:
         raise UserError("--prompt and --prompts were both given. Keep one.")
-    if flags.chat and (
-        flags.prompt is not None or flags.prompts is not None or flags.num_samples > 1
-    ):
+    given = flags.prompt is not None or flags.prompts is not None
+    if flags.chat and (given or flags.num_samples > 1):
         raise UserError("--chat reads stdin. Drop --prompt, --prompts and --num-samples.")
     if flags.chat:
         return []

@@ -72,9 +72,8 @@ def forecast(
     note(f"forecast: about {samples:,} samples, {tokens:,.0f} response tokens and {steps:,} steps")
     if not (plan.init or plan.text or hopeful(samples, steps)):
         budgets = (5, 10, 15, 20, 30, 45, 60, 90, *(120 * 2**n for n in range(8)))
-        enough = next(
-            (m for m in budgets if 60 * m > plan.seconds and hopeful(*buys(60 * m, 60 * m))), None
-        )
+        longer = (minutes for minutes in budgets if 60 * minutes > plan.seconds)
+        enough = next((m for m in longer if hopeful(*buys(60 * m, 60 * m))), None)
         fix = f"--minutes {enough}" if enough else "more --prompts or --samples, or a GPU"
         note(
             f"that is too little to beat lookup, which needs no training: it takes "

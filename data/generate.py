@@ -97,10 +97,8 @@ def write_rows(
     read = [len(r.tokens) - 1 if len(r.tokens) - shared > ALONE else shared for r in rows]
     column = max(read)  # the cache row of the next step. A shorter text has a hidden gap before it.
     capacity = column + max(row.longest() - done for row, done in zip(rows, read, strict=True))
-    cache, alone = (
-        Cache(target.config, capacity, like, len(rows)),
-        Cache(target.config, column, like),
-    )
+    cache = Cache(target.config, capacity, like, len(rows))
+    alone = Cache(target.config, column, like)
     shape = (len(rows), capacity, len(taps), target.config.width)
     features = torch.zeros(shape, dtype=torch.bfloat16, device=device)
 
@@ -110,9 +108,8 @@ def write_rows(
             _, tapped = target(tokens, *causal(at, at + tokens.shape[1], device), alone, taps)
             features[place, at : at + tokens.shape[1]] = tapped[0]
         part = alone.store[:, :, :, :, start : len(text)]
-        cache.store[:, :, place, :, start : len(text)] = (
-            part[:, :, 0] if isinstance(place, int) else part
-        )
+        part = part[:, :, 0] if isinstance(place, int) else part
+        cache.store[:, :, place, :, start : len(text)] = part
 
     read_alone(rows[0].tokens[:shared], 0, slice(None))
     for i, row in enumerate(rows):

@@ -65,9 +65,8 @@ class Source:
         sizes = (self.response_tokens, self.length, repr(self.target.config), VERSION)
         first = f" {self.first}" * bool(self.first)
         dtype = str(self.target.norm.weight.dtype).removeprefix("torch.float32")
-        digest.update(
-            (json.dumps([prompts, template, sizes], default=str) + dtype + first).encode()
-        )
+        described = json.dumps([prompts, template, sizes], default=str)
+        digest.update((described + dtype + first).encode())
         return digest.hexdigest()[:16]
 
     @functools.cached_property
@@ -83,14 +82,9 @@ class Source:
         tokens = read_tensors(shard.path)[0]["data"]
         for index, sample in enumerate(shard.samples, start):
             written = sample.length - sample.prompt_length
-            stopped = (
-                written and tokens[sample.start + sample.length - 1] in self.target.config.stop_ids
-            )
-            if not (
-                stopped
-                or written >= self.response_tokens
-                or written >= self.row(index).response_tokens
-            ):
+            if written and tokens[sample.start + sample.length - 1] in self.target.config.stop_ids:
+                continue
+            if written < self.response_tokens and written < self.row(index).response_tokens:
                 return False
         return True
 
@@ -167,10 +161,8 @@ def prepare(
     ) as bar:
         while count < samples:
             began, stored = time.monotonic(), taps if room_left(folder, feature_bytes) > 0 else ()
-            size = min(
-                source.batch_size(count, len(stored)),
-                (samples - count + world.size - 1) / world.size,
-            )
+            share = (samples - count + world.size - 1) / world.size
+            size = min(source.batch_size(count, len(stored)), share)
             if (left := min(seconds - spent, deadline - began)) < math.inf and not shards:
                 size = min(size, FIRST_BATCH)
             elif left < math.inf:  # a batch costs its rows' share, and some for streaming weights

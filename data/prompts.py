@@ -20,16 +20,8 @@ MAX_LINE = 2**24  # characters
 MAX_FILE = 2**32  # characters, once unzipped
 MAX_ARRAY = 2**30  # the same for a JSON array, which is read whole
 MAX_NESTING = 32
-KEYS = (
-    "prompt",
-    "question",
-    "problem",
-    "text",
-    "instruction",
-    "turns",
-    "messages",
-    "conversations",
-)
+KEYS: tuple[str, ...] = ("prompt", "question", "problem", "text", "instruction")
+KEYS += ("turns", "messages", "conversations")
 ROLES = dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant")
 ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
 ROLES |= {"human": "user", "prompter": "user", "developer": "system", "function_call": "assistant"}
@@ -259,9 +251,8 @@ def parse(text: str, start: int, where: str, fix: str) -> tuple[Any, int]:
         ) from None
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        inside = (
-            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
-        )
+        nested = (x for x in level if isinstance(x, dict | list))
+        inside = (x.values() if isinstance(x, dict) else x for x in nested)
         if not (level := [x for values in inside for x in values]):
             return value, end
     raise too_deep
@@ -290,10 +281,8 @@ def _part(row: dict[str, Any], key: str, where: str) -> Any:
     items = value if isinstance(value := _column(row, key, where), list) else [value]
     if key not in _LISTS:
         return "\n\n".join(items) if all(isinstance(item, str) for item in items) else None
-    fit = (
-        isinstance(x, dict) or (key == "history" and isinstance(x, list) and len(x) == 2)
-        for x in items
-    )
+    pairs = key == "history"
+    fit = (isinstance(x, dict) or (pairs and isinstance(x, list) and len(x) == 2) for x in items)
     return items if all(fit) else None
 
 
@@ -346,11 +335,8 @@ def under_key(row: dict[str, Any], key: str, where: str) -> Messages:
     earlier: list[Any] = []
     for turn in history:  # Alpaca's pairs of question and answer, or messages
         pair = isinstance(turn, list)
-        earlier += (
-            [{"role": r, "content": t} for r, t in zip(("user", "assistant"), turn, strict=True)]
-            if pair
-            else [turn]
-        )
+        roles = ("user", "assistant") if pair else ()
+        earlier += [{"role": role, "content": turn[i]} for i, role in enumerate(roles)] or [turn]
     system = [messages.pop(0)] if messages[0]["role"] == "system" else []
     system += [m for t in texts(_SYSTEM) if (m := {"role": "system", "content": t}) not in system]
     return to_messages(system + earlier + messages, where)
@@ -373,13 +359,10 @@ def to_messages(value: Any, where: str) -> Messages:
             for name, x in turn.items()
             if name not in ("role", "from", "content", "value") and x is not None and x is not TWICE
         }
-        if (
-            content is None
-            and not (role == "assistant" and more)
-            and turn.keys() & {"content", "value"}
-        ):
+        calls = role == "assistant" and more
+        if content is None and not calls and turn.keys() & {"content", "value"}:
             content = ""
-        spoken = isinstance(content, str) or (content is None and role == "assistant" and more)
+        spoken = isinstance(content, str) or (content is None and calls)
         if role not in ("system", "user", "assistant", "tool") or not spoken:
             raise UserError(
                 f"{where}: each message needs text, and the role system, user, assistant or tool."
