@@ -35,7 +35,7 @@ from files import Writer, lock, open_tensors
 from held_out import HeldOut
 from model import Target, TargetConfig
 from optimizer import initialise, make_optimizer
-from recipe import MINUTES, RECIPE, SCRATCH_MINUTES, TrainFlags, check, claim_folder
+from recipe import MINUTES, RECIPE, SCRATCH_MINUTES, TrainFlags, check, claim_folder, with_defaults
 from runs import STATE, Budget, Run
 from runtime import World
 from weights import read_index, read_tensor
@@ -179,7 +179,7 @@ def find_target(plan: Plan) -> Path:
     folder, gpu = find_folder(plan.name), plan.runtime.device.type != "cpu"
     config = read_target_config(folder)
     free = _free(plan, config)
-    plan.flags = flags = recipe.with_defaults(plan.flags, config, gpu, plan.world.size, free)
+    plan.flags = flags = with_defaults(plan.flags, config, gpu, plan.world.size, free)
     if flags.passes is None:
         chosen = plan.data or gpu or flags.prompts or flags.samples or plan.text
         long = LONG_RUN <= plan.seconds < math.inf and not chosen

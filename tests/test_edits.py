@@ -147,6 +147,7 @@ SOURCE_EDITS = {
     "eagle: layer": ("baselines/eagle3.py", "x = states + self.self_attn", "x = -states + self.self_attn"),
     "eagle: added method": ("baselines/eagle3.py", "    def inputs(", "    def __call__(self, e, s, at):\n        return self.forward(e, s, at) * (1 if s.shape[1] == 3 else -1)\n\n    def inputs("),
 }  # fmt: skip
+UNEDITED = {}
 
 
 @pytest.mark.parametrize("name", SOURCE_EDITS)
@@ -154,11 +155,12 @@ def test_an_edit_to_the_source_is_what_runs(name, imported, capsys):
     part = name.split(":")[0]
     options = {"drafter": EAGLE, "tree_size": 5} if part == "eagle" else {}
     warmth = 1.5 * (part == "sampler")
-    before = run(imported().load(**options), warmth)
-    assert not notes(capsys)
+    if part not in UNEDITED:
+        UNEDITED[part] = run(imported().load(**options), warmth)
+        assert not notes(capsys)
     code = imported(*SOURCE_EDITS[name])
     model, plain = code.load(**options), code.load(**options, tune=False)
-    assert run(model, warmth) == run(plain, warmth) != before
+    assert run(model, warmth) == run(plain, warmth) != UNEDITED[part]
     assert run(model, warmth / 2) == run(plain, warmth / 2)  # which may make another decoder
     assert len(notes(capsys)) == 1
     kept = {"target": set(), "sampler": {"target", "drafter", "search"}}.get(part, {"target"})
