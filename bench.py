@@ -4,9 +4,9 @@
     python bench.py --prompts gsm8k mbpp mt-bench   # the papers' test sets, downloaded once
     python bench.py --sweep                         # each extension, and each size of tree
 
-Methods: plain, ours, paper, lookup (no drafter), transformers, transformers-lookup,
-transformers-assisted (where --drafter is a smaller model), dflash (the authors' package, on a
-DFlash drafter), and the rows of --sweep. --gguf adds llama.cpp.
+Methods: plain, ours, paper, reference (speculative.speculate), lookup (no drafter), transformers,
+transformers-lookup, transformers-assisted (where --drafter is a smaller model), dflash (the
+authors' package, on a DFlash drafter), and the rows of --sweep. --gguf adds llama.cpp.
 """
 
 import json
@@ -211,8 +211,9 @@ def summary(
     draft_ms = runner.draft_seconds and 1000 * runner.draft_seconds / rounds
     pairs = zip(prompts, plain.results, results, strict=True)
     parted = [(p, a.token_ids, b.token_ids) for p, a, b in pairs if a.token_ids != b.token_ids]
-    # A peer that samples has its own random numbers.
-    comparable = not engine.sampler.temperature or not name.startswith(("transformers", "dflash"))
+    # A peer that samples has its own random numbers, and so has `speculate`.
+    own_draws = name.startswith(("transformers", "dflash", "reference"))
+    comparable = not (engine.sampler.temperature and own_draws)
     return {
         "method": name,
         "prompts": len(prompts),

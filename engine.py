@@ -4,14 +4,17 @@ import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from os.path import commonprefix
 from typing import Any, NamedTuple, cast
 
 import torch
 
 import calibrate
+import speculative
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepDrafter, StepTree
 from calibrate import default_sizes, remembered, step_job, time_sizes
@@ -28,7 +31,7 @@ from pace import Costs, Pacer
 from packing import SMALLEST
 from runtime import Runtime
 from sampler import Sampler
-from speculative import BaseProposer, Decoder, Proposer
+from speculative import BaseProposer, Decoder, Proposer, Round
 from trees import TreeProposer
 
 # On a CPU, beside a tiny target, the previous-token head costs more at each level than it earns.
@@ -179,6 +182,39 @@ class Engine:
         return self.paced(extras=None) if dear else self._paced(proposer)
 
 
+class _Reference(Decoder):
+    """`speculative.speculate`, which has caches of its own, in a decoder's form."""
+
+    def __init__(self, engine: Engine) -> None:
+        if not isinstance(engine.drafter, Drafter):
+            raise UserError(
+                "the reference needs a DFlash or DFlare drafter. Give one as --drafter."
+            )
+        super().__init__(engine.target, None, engine.sampler, 1)
+        self.drafter = engine.tuned(engine.drafter)
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        seed: int = 0,
+        index: int = 0,
+        reuse: bool = False,
+    ) -> Iterator[Round]:
+        blocks: list[list[int]] = [[]]
+        settings = {name: getattr(self.sampler, name) for name in ("temperature", "top_k", "top_p")}
+        settings |= {
+            "seed": random.Random(f"{seed} {index}").getrandbits(63),
+            "watch": blocks.append,
+        }
+        for tokens in speculative.speculate(
+            self.target, self.drafter, prompt, max_new_tokens, **settings
+        ):
+            block = blocks[-1]
+            parents = [max(0, node - 1) for node in range(len(block))]
+            yield Round(tokens, len(commonprefix([tokens, block[1:]])), block, parents)
+
+
 def _lookup(engine: Engine, size: int | None = None) -> Decoder:
     alone = {"drafter": None, "extras": None}
     return engine.decoder(engine.tree(size, **alone)) if size else engine.paced(**alone)
@@ -191,6 +227,7 @@ PROPOSERS: dict[str, Callable[[Engine], Decoder]] = {
     "ours": Engine.default,
     "paper": Engine.paper,
     "lookup": _lookup,
+    "reference": _Reference,
 }
 
 
@@ -209,7 +246,7 @@ def _choose(
     name = name or ("ours" if engine.drafter or paper else "lookup")
     if ways[name] is Engine.default and not engine.drafter:
         name = "plain"
-    given = {"paper": paper and name not in ("paper", "plain"), "size": size}
+    given = {"paper": paper and name not in ("paper", "plain", "reference"), "size": size}
     takes = inspect.signature(ways[name]).parameters
     for keyword, flag in (("paper", "--paper"), ("size", "--tree-size")):
         if given[keyword] and keyword not in takes:

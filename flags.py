@@ -167,6 +167,11 @@ class DecodingFlags(CommonFlags):
                 "--paper verifies the whole block, as a chain. Drop it, or --tree-size."
             )
 
+    def _refuse_for_reference(self, *more: str) -> None:
+        for name in ("compile", "min_p", "repetition_penalty", *more):
+            if getattr(self, name) != getattr(type(self), name):
+                raise UserError(f"`speculate`, the reference, cannot obey {dashed(name)}. Drop it.")
+
     def sampler(self) -> "Sampler":
         from sampler import Sampler
 
@@ -191,6 +196,17 @@ class SampleFlags(DecodingFlags):
         action="append",
         metavar="TEXT",
     )
+    reference: bool = flag(False, "decode with speculative.speculate, the one function, as it is")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._way() == "reference":
+            self._refuse_for_reference("tree_size", "recalibrate", *["proposer"] * self.reference)
+
+    def _way(self) -> str | None:
+        """Its name in engine.PROPOSERS, if the flags say."""
+        plain = "plain" if self.drafter == "none" else None
+        return "reference" if self.reference else self.proposer or plain
 
 
 @dataclass
@@ -211,6 +227,11 @@ class BenchFlags(DecodingFlags):
         nargs=2,
         metavar="FILE",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "reference" in self.methods:
+            self._refuse_for_reference()
 
 
 @dataclass

@@ -72,8 +72,7 @@ class Model:
     def _assemble(self, **changes: Any) -> None:
         engine, flags = copy.copy(self._engine), self.flags  # the copy keeps what was tuned
         vars(engine).update(changes)
-        name = flags.proposer or ("plain" if flags.drafter == "none" else None)
-        decoder = _choose(engine, name, flags.paper, flags.tree_size)
+        decoder = _choose(engine, flags._way(), flags.paper, flags.tree_size)
         self._modules, self._made = _watch(engine, decoder), _parts(decoder)
         self._engine, self.decoder = engine, decoder
 
@@ -91,6 +90,10 @@ class Model:
             elif not edited:
                 _hand_over(old, self.decoder)
         return self.decoder
+
+    def encode(self, prompt: str | Messages) -> list[int]:
+        """The ids that the target reads for a text or a list of messages, chat template and all."""
+        return self.setup.encode([to_prompt(prompt, "the prompt")])[0]
 
     def rounds(self, prompt: Sequence[int], index: int = 0, **settings: Any) -> Iterator[Round]:
         """The answer to a prompt's ids, in rounds. Samples with one seed differ by `index`."""
@@ -114,9 +117,8 @@ class Model:
     def stream(self, prompt: str | Messages, **settings: Any) -> Iterator[str]:
         """The answer in pieces. The settings are max_new_tokens, temperature, top_k, top_p, min_p,
         repetition_penalty, stop and seed. One that is left out is as it was given to `load`."""
-        (ids,) = self.setup.encode([to_prompt(prompt, "the prompt")])
         text, stop_ids = Stream(self.tokenizer), self.target.config.stop_ids
-        for gained in self.rounds(ids, **settings):
+        for gained in self.rounds(self.encode(prompt), **settings):
             if piece := text.push(token for token in gained.tokens if token not in stop_ids):
                 yield piece
         if piece := text.push([], last=True):

@@ -72,6 +72,16 @@ class Sampler:
         best, chosen = logits.max(-1)
         return chosen.where(best.abs() < math.inf, -1)
 
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        """The distribution itself, after top-k and top-p, for `speculative.speculate`."""
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        best, tokens = logits.max(1, keepdim=True)
+        if not best.isfinite().all():
+            raise FloatingPointError("the target's logits are not finite")
+        if not self.temperature:
+            return torch.zeros_like(logits).scatter_(1, tokens, 1)
+        return ((self.restrict(logits) - best) / max(self.temperature, 1e-30)).softmax(1)
+
     def perturb(self, logits: Tensor, positions: Tensor) -> Tensor:
         # Temperature times the usual sum: the same argmax, and no overflow when it is tiny.
         return logits.add(self.noise[positions % len(self.noise)], alpha=self.temperature)

@@ -2,29 +2,32 @@
 
 Time per token = (draft time + verify time) / τ, where τ is the mean of the tokens gained a round.
 
-    python sample.py --paper --trace --prompt "..."   # prints every round
+    python sample.py --reference --trace --prompt "..."   # prints every round
 
-`speculate` is the papers' algorithm in one function, to read first and to fork. `Decoder`, which
-the commands run, gives the same rounds, and also samples, verifies trees and compiles.
-
+`speculate` is the algorithm in one function, to read first and to fork: --reference runs it.
+`Decoder`, which runs otherwise, gives the same greedy rounds, and also verifies trees and compiles.
 The anchor is the newest token: the target has chosen it, but not yet read it.
 
 Why the output is exactly the target's
 --------------------------------------
-Plain decoding emits x[n + 1] = choose(target(x[0 … n]), noise[n + 1]), where the noise, if there is
-a temperature, depends on the seed and the position alone. In a verifying pass, each drafted token
-sees the cache, the drafts that lead to it and itself, at the positions they would have in the text.
-So its row of logits is the one that plain decoding would compute *if* the text went that way.
+In a verifying pass, each drafted token sees the cache, the drafts that lead to it and itself, at
+the positions they would have in the text. So its row of logits is the one that plain decoding would
+compute *if* the text went that way. The anchor's row follows the true text. If the token that it
+gives is the draft, the text does go that way, so the draft's row is right too; and so on, by
+induction. Drafts decide how many tokens a pass yields, and never how they are distributed. (In
+floating point, one row and several rows round differently, which can tip a near-tie.)
 
-A round emits only the target's own choices, never a draft as such. The choice at the anchor follows
-the true text, so it is plain decoding's next token. If a draft equals that token, the text does go
-that way, so the choice at that draft is plain decoding's token after; and so on, by induction.
-Drafts decide how many tokens a pass yields, and never which. (In floating point, one row and
-several rows round differently, which can tip a near-tie.)
+A row gives its token by one of two rules. `speculate` draws a draft x from the drafter's q, and
+keeps it with probability min(1, p(x) / q(x)). That emits x with probability min(p, q), which falls
+short of the target's p by max(0, p - q). A miss draws from just that shortfall, so the sum is p.
+
+The papers draft q's best token, as if q were 1 there. Then the rule comes to this: let the target
+choose, and keep the draft if it is the same. Greedily, p is 1 on one token too. `Decoder` does so,
+with noise that is fixed by the seed and the position, and so gives plain decoding's very tokens.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import NamedTuple
@@ -42,13 +45,22 @@ KEY_MULTIPLE = 8  # or else a GPU pads the mask again in every layer
 
 @torch.inference_mode()
 def speculate(
-    target: Target, drafter: Drafter, prompt: Sequence[int], max_new_tokens: int
+    target: Target,
+    drafter: Drafter,
+    prompt: Sequence[int],
+    max_new_tokens: int,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    watch: Callable[[list[int]], object] = lambda block: None,  # is shown all that is verified
 ) -> Iterator[list[int]]:
-    """Greedy DFlash. Yields the tokens of each round, up to a stop token or `max_new_tokens`."""
+    """Yields the tokens of each round, up to a stop token or `max_new_tokens`."""
     config, like = drafter.config, drafter.norm.weight  # `like` lends its dtype and device
     text, end, B = list(prompt), len(prompt) + max_new_tokens, config.block
     cache = Cache(target.config, end + B, target.norm.weight)  # the target's keys and values
     context = Cache(config, end + B, like)  # the drafter's, made from the target's features
+    rng = torch.Generator(like.device).manual_seed(seed)
 
     def read(tokens: list[int], start: int) -> Tensor:
         """One pass of the target, which fills both caches from row `start` on."""
@@ -59,10 +71,16 @@ def speculate(
             context.write(layer, positions, k, v)
         return hidden[0]
 
-    def best(hidden: Tensor) -> list[int]:
-        return target.lm_head(hidden.to(target.norm.weight)).argmax(-1).tolist()
+    def chances(hidden: Tensor) -> Tensor:
+        """softmax(logits / temperature), after top-k and top-p. At 0, the best token has all."""
+        logits = target.lm_head(hidden.to(target.norm.weight))
+        return Sampler(temperature, top_k, top_p)._probabilities(logits)
 
-    gained = best(read(text, 0)[-1:])  # the prefill gives the first anchor
+    def draw(p: Tensor) -> list[int]:
+        """A token for each row, in proportion to its entries."""
+        return (p.multinomial(1, generator=rng)[:, 0] if temperature else p.argmax(1)).tolist()
+
+    gained = draw(chances(read(text, 0)[-1:]))  # the prefill gives the first anchor
     while gained := gained[: end - len(text)]:
         for i, token in enumerate(gained):
             if token in target.config.stop_ids:
@@ -78,16 +96,21 @@ def speculate(
         anchor, position = (torch.tensor([[x]], device=like.device) for x in (text[a], a))
         seen = [context.read(layer, a) for layer in range(config.layers)]
         attend = Mask(config, block_mask(position, a, B), like.dtype)  # attention, under `sees`
-        drafts = best(drafter(target, anchor, position, seen, attend)[0, 0])  # B - 1 tokens
+        q = chances(drafter(target, anchor, position, seen, attend)[0, 0].nan_to_num())
+        drafts = draw(q)  # B - 1 tokens
 
-        # 2. Verify: the target's own choice after the anchor, and after each draft, in one pass.
-        choices = best(read([text[a], *drafts], a))
+        # 2. Verify: the target's own p after the anchor, and after each draft, in one pass.
+        watch(block := [text[a], *drafts])
+        p = chances(read(block, a))  # (B, vocabulary)
 
-        # 3. Accept drafts while they are the target's choices. Its next choice is the new anchor.
-        kept = 0
-        while kept < len(drafts) and drafts[kept] == choices[kept]:
-            kept += 1
-        gained = choices[: kept + 1]
+        # 3. Accept drafts up to the first miss. The next row, or its shortfall, gives a new anchor.
+        gained = []
+        for k, x in enumerate(drafts):
+            if torch.rand((), generator=rng, device=like.device) >= p[k, x] / q[k, x]:
+                p[k] = (p[k] - q[k]).clamp(min=1e-20 * p[k])  # not all 0, however it rounds
+                break
+            gained.append(x)
+        gained += draw(p[len(gained), None])
 
 
 # From here on, the same for a tree of drafts, and with no read from the device within a round. No

@@ -34,9 +34,9 @@ from kernel import _stamp, _Tuned
 # The `fingerprint` of each file that the C repeats. Whoever edits both alike updates it here.
 _HASHES = {
     "model.py": "d48a40663a370b87",
-    "sampler.py": "2d9f423ffd35793a",
+    "sampler.py": "fd0f370818e98b36",
     "drafter.py": "6fd60fccf433ea49",
-    "speculative.py": "ff4abef045739772",
+    "speculative.py": "6dae4b13384984ab",
     "lookup.py": "701c72c4f7183aa3",
     "extras.py": "ef176756019ecf98",
     "pace.py": "70317fe5c51355d4",

@@ -1,5 +1,6 @@
 """Whatever is drafted, the output is the target's own."""
 
+import inspect
 import itertools
 import random
 from collections import Counter
@@ -99,7 +100,8 @@ def enumerated(target, sampler):
 
 def fits(decoder, joint, draws=600):
     """Pearson's test with rare outcomes pooled, at about four standard deviations."""
-    seen = Counter(tuple(tokens(decoder, PROMPT, 3, 0, index)) for index in range(draws))
+    draw = decoder if callable(decoder) else lambda index: tokens(decoder, PROMPT, 3, 0, index)
+    seen = Counter(tuple(draw(index)) for index in range(draws))
     cells = [(seen[x], draws * p) for x, p in joint.items() if draws * p >= 5]
     cells.append((draws - sum(n for n, _ in cells), draws - sum(e for _, e in cells)))
     statistic = sum((n - e) ** 2 / e for n, e in cells if e > 1e-6)
@@ -261,3 +263,42 @@ def test_a_second_text_makes_the_first_raise():
     with pytest.raises(RuntimeError, match="newer text"):
         next(first)
     assert answer + [t for r in second for t in r.tokens] == greedy(target, [7, 8], 9)
+
+
+def sampled_by(speculate, sampler):
+    """Three tokens by a seed, and their true distribution. The drafter is a poor one."""
+    target = tiny_target(5, layers=2)
+    drafter, settings = tiny_drafter(target, 3), (sampler.temperature, sampler.top_k, sampler.top_p)
+
+    def draw(seed):
+        return sum(speculate(target, drafter, PROMPT, 3, *settings, seed), [])
+
+    return draw, enumerated(target, sampler)
+
+
+@pytest.mark.parametrize("sampler", [Sampler(1.5), Sampler(2.0, 3, 0.9)])
+def test_speculate_samples_as_the_target_does(sampler):
+    assert fits(*sampled_by(speculative.speculate, sampler))
+
+
+@pytest.mark.parametrize(
+    "right, wrong",
+    [("(p[k] - q[k]).clamp", "p[k].clamp"), (">= p[k, x] / q[k, x]", ">= 1")],
+    ids=["no residual", "always accept"],
+)
+def test_a_mistake_in_the_rule_would_be_noticed(right, wrong):
+    source = inspect.getsource(speculative.speculate)
+    assert source.count(right) == 1
+    exec(source.replace(right, wrong), names := dict(vars(speculative)))
+    assert not fits(*sampled_by(names["speculate"], Sampler(1.5)))
+
+
+def test_speculate_survives_a_broken_drafter_and_a_tiny_temperature():
+    drafter = tiny_drafter(target := tiny_target())
+    drafter.norm.weight.fill_(float("nan"))
+    for temperature in (0, 1e-60):
+        found = speculative.speculate(target, drafter, PROMPT, 9, temperature)
+        assert sum(found, []) == greedy(target, PROMPT, 9)
+    target.norm.weight.fill_(float("nan"))
+    with pytest.raises(FloatingPointError):
+        next(speculative.speculate(target, drafter, PROMPT, 9))
