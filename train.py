@@ -4,18 +4,18 @@
     python train.py --drafter dflare --target scratch  # offline: pretrains a small target first
     torchrun --nproc-per-node 8 train.py ...           # several GPUs
 
-Start at `main`. The frozen target answers some prompts, and the outputs of a few of its layers (the
-*taps*) are kept as *features*. Each step draws *anchors*, random tokens of those answers. From an
-anchor and the features before it, the drafter learns to fill the block's other *slots* with the
-tokens that came next. τ is the tokens that decoding then gains a pass. DFlare differs from DFlash
-in how it mixes the taps and projects them (drafter.py), and here in `slot_weights`.
+The frozen target answers some prompts, and the outputs of a few of its layers (the *taps*) are kept
+as *features*. Each step draws *anchors*, random tokens of those answers. From an anchor and the
+features before it, the drafter learns to fill the block's other *slots* with the tokens that came
+next. `train_drafter` is all of that in one function, to read first; `main` is the program that the
+command runs. DFlare differs from DFlash in drafter.py, and here in `slot_weights`.
 
 Shapes: b samples, S tokens in each, A anchors in each, B block length, T taps, H width.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,16 +31,58 @@ import job
 from checkpoint import load_target
 from data.batches import Batch, draw_anchors
 from data.forecast import forecast
-from drafter import Drafter
+from drafter import Drafter, block_mask
 from errors import _when_out_of_memory, run
 from extras import Extras, _head_losses
-from model import Target
+from model import Mask, Target, causal
 from optimizer import make_optimizer
 from runs import Run
 from runtime import Runtime
 from scale import block_attention, cross_entropy, loss_and_hits
 
 WARM_UP, CLIP = 0.04, 1.0  # DFlash A.1
+
+
+def train_drafter(
+    target: Target,
+    drafter: Drafter,
+    samples: Sequence[tuple[list[int], list[int]]],  # prompts, and the target's responses to them
+    steps: int,
+    anchors: int = 16,  # A
+    lr: float = 6e-4,
+) -> Iterator[float]:
+    """The papers' training, on one sample a step. Yields each step's loss."""
+    config, B, like = drafter.config, drafter.config.block, drafter.norm.weight
+    optimizer = torch.optim.AdamW(drafter.requires_grad_().parameters(), lr, weight_decay=0)
+
+    # 1. Features: the frozen target reads each text once.
+    samples = [(prompt, response) for prompt, response in samples if len(response) > 1]
+    texts = [torch.tensor(prompt + response, device=like.device) for prompt, response in samples]
+    with torch.no_grad():
+        tapped = [target(t[None], *causal(0, len(t), t.device), taps=config.taps)[1] for t in texts]
+
+    for step in range(steps):
+        i = int(torch.randint(len(samples), ()))
+        text, features, S, start = texts[i], tapped[i], len(texts[i]), len(samples[i][0])
+
+        # 2. Anchors: random positions in the response, each with a token after it.
+        at = start + torch.randperm(S - 1 - start, device=like.device)[None, :anchors]  # (1, A)
+        slots = at[..., None] + torch.arange(1, B, device=like.device)  # (1, A, B - 1)
+
+        # 3. All blocks in one pass. Each sees itself, and the features before its anchor.
+        context = drafter.inject(features, torch.arange(S, device=like.device))
+        attend = Mask(config, block_mask(at, S, B), like.dtype)
+        hidden = drafter(target, text[at], at, context, attend)  # (1, A, B - 1, H)
+        logits = target.lm_head(hidden.to(target.norm.weight))
+
+        # 4. Eq. 4: the slots' cross-entropies, weighted. One past the text's end weighs nothing.
+        losses = -logits.log_softmax(-1).gather(-1, text[slots.clamp(max=S - 1), None])[..., 0]
+        weights = slot_weights(B, config.parts.rising, like.new_tensor(step / steps)) * (slots < S)
+        loss = (weights * losses).sum() / weights.sum()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        yield loss.item()
 
 
 def slot_weights(block: int, flare: bool, progress: Tensor) -> Tensor:
@@ -54,7 +96,8 @@ def slot_weights(block: int, flare: bool, progress: Tensor) -> Tensor:
 
 
 class DraftLoss(nn.Module):
-    """Many blocks of each sample, at random anchors, in one masked pass. A batch holds:
+    """Steps 3 and 4 of `train_drafter`. This adds batches, metrics, ways to save memory at the
+    papers' scale, and two extensions, which --paper leaves out. A batch holds:
 
     tokens    (b, S)        prompts and the target's responses, padded
     lengths   (b,)          their lengths
@@ -88,9 +131,7 @@ class DraftLoss(nn.Module):
         in_response = positions[..., 1:] < batch.lengths[:, None, None]  # past it, no weight
         weights = self.slot_weights(progress) * in_response
 
-        # The features are fused, and become keys and values for each draft layer: the context.
-        # The drafter reads blocks of [anchor, MASK, …], in the target's embeddings. A block sees
-        # all of itself and the context strictly before its anchor, and no other block.
+        # `block_attention` is that Mask, or on a GPU its sparse equal.
         context = self.drafter.inject(batch.features, torch.arange(S, device=device))
         attend = block_attention(config, batch.anchors, S, self.drafter.norm.weight.dtype)
         hidden = self.drafter(target, blocks[..., 0], batch.anchors, context, attend)
@@ -124,7 +165,8 @@ def schedule(progress: float) -> float:
 def fit(
     training: Run, batches: Callable[[int], Iterable[tuple[object, bool]]], runtime: Runtime
 ) -> None:
-    """The one training loop, for a drafter and for a scratch target.
+    """The loop of every command, for a drafter or a scratch target. To `train_drafter`'s, it adds
+    a schedule, clipping, mixed precision, a batch in parts or over processes, and checkpoints.
 
     `batches(step)` gives this process's parts of a step's batch, each with whether it is the
     last. `training.model` is the loss: it returns a sum, its weight, and perhaps a dict of scalars,

@@ -97,7 +97,8 @@ def test_the_readme_has_the_map_of_the_rooms():
 
 
 def test_every_name_exists():
-    names = re.findall(r"`(\w+(?:\.\w+)+)`", PAGES[ROOT / "docs/papers.md"])
+    table = PAGES[ROOT / "docs/hacking.md"].split("\n## ")[1]
+    names = re.findall(r"`(\w+(?:\.\w+)+)`", PAGES[ROOT / "docs/papers.md"] + table)
     assert len(names) > 20
     for name in names:
         assert (ROOT / name).exists() if name.endswith(".py") else pkgutil.resolve_name(name)
@@ -105,7 +106,7 @@ def test_every_name_exists():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_every_link_leads_somewhere(page):
-    assert "@@" not in PAGES[page]
+    assert "@@" not in re.sub(r"(?m)^@@ -.* @@$", "", PAGES[page])  # but in a diff
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
         path = (page.parent / file).resolve() if file else page
         assert path.exists(), file

@@ -36,7 +36,9 @@ def blocks(kind, text=PAGE):
 def test_each_experiment_is_at_most_two_edits_and_fifteen_lines():
     edits = [found for section in PAGE.split("\n## ") if (found := blocks("diff", section))]
     assert len(edits) == 3
-    assert all(len(found) <= 2 and "".join(found).count("\n+") <= 15 for found in edits)
+    assert all(
+        len(found) <= 2 and len(re.findall(r"\n\+(?!\+)", "".join(found))) <= 15 for found in edits
+    )
 
 
 @pytest.mark.parametrize("real", [False, True], ids=["tiny", "SmolLM2"])
@@ -47,10 +49,9 @@ def test_the_page_works(real, request):
         for path in (*ROOT.glob(f"{name}.*"), *ROOT.glob(name)):
             (shutil.copytree if path.is_dir() else shutil.copy)(path, path.name)
     for diff in blocks("diff"):
-        name, *added, place = (line[1:] for line in diff.splitlines(keepends=True))
-        source = (path := Path(name.strip("- \n"))).read_text(encoding="utf-8")
-        assert source.count(place) == 1
-        path.write_text(source.replace(place, "".join(added) + place), encoding="utf-8")
+        name, place = diff.split()[1].removeprefix("a/"), diff.splitlines(keepends=True)[-1][1:]
+        assert Path(name).read_text(encoding="utf-8").count(place) == 1
+        subprocess.run(["git", "apply"], input=diff.encode(), check=True)
 
     training, sampling, benchmark = re.findall(r"(?m)^python (.*)", "".join(blocks("sh")))
     short = " --json --max-new-tokens 6"
