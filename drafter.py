@@ -29,7 +29,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, k, v) under some mask
 class Parts(NamedTuple):
     fusion: str  # the rule by which the taps become the context: see `Drafter.fuse`
     own_kv: bool  # the context has its own W_k and W_v
-    rising: bool  # the loss's γ rises during training
+    rising: bool  # later slots weigh more as training goes on
 
 
 DFLASH, DFLARE = Parts("fc", False, False), Parts("mix", True, True)
@@ -66,8 +66,8 @@ def spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
 def sees(anchor: Tensor, query: Tensor, key: Tensor, S: int, B: int) -> Tensor:
     """The drafter's mask (DFlash §4.2), for a query whose block is anchored at position `anchor`.
 
-    Keys are [context | block 1 | block 2 | …]. A block sees the context strictly before its anchor,
-    which the target has not read yet, and all of itself, in both directions:
+    Keys are [context | block 1 | block 2 | …]. A block sees the context strictly before its anchor
+    (the target has not read the anchor yet), and all of itself, in both directions:
 
                    context      block 1   block 2
                   0 1 2 3 4     2 m m     4 m m
@@ -174,7 +174,7 @@ class Drafter(nn.Module):
         attend: Attend,  # under the mask of `sees`
     ) -> Tensor:
         """Hidden states (b, A, B - 1, H). Under the target's head, slot k = 1 … B - 1 of the block
-        anchored at position a gives the logits of the token at a + k. There is no shift."""
+        anchored at position a gives the logits of the token at a + k, its own position."""
         config = self.config
         slots = torch.arange(config.block, device=anchors.device)
         blocks = torch.where(slots == 0, anchors[..., None], config.mask_id)  # (b, A, B)

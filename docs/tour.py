@@ -2,6 +2,8 @@
 # # A tour of DFlash and DFlare
 # `python docs/tour.py` takes a few minutes. Or open it as a notebook: each `# %%` is a cell. Read
 # it beside model.py, drafter.py, speculative.py and train.py. Sections are DFlash's.
+# The *target* is the model that is sped up. The *drafter* guesses its next tokens from the outputs
+# of a few of its layers, the *taps*.
 
 # %%
 import statistics
@@ -62,8 +64,9 @@ for k in (1, 2, 4, 8, 16):
 
 # %% [markdown]
 # ## 2. A block of masks (§4.1)
-# The drafter is given [anchor, MASK, …, MASK], and fills every slot in one pass. No slot knows what
-# another will choose, so the later ones hedge between several ways that the text could go.
+# The drafter is given a block of B tokens, [anchor, MASK, …, MASK], and fills all B - 1 *slots* in
+# one pass. No slot knows what another will choose, so the later ones hedge between several ways
+# that the text could go.
 
 
 # %%
@@ -167,9 +170,11 @@ print(f"   and the paper's rule {p.gather(1, q.argmax(1, keepdim=True)).mean():.
 # %% [markdown]
 # ## 7. DFlash and DFlare (DFlash §4.1; DFlare, arXiv 2606.02091)
 # DFlash fuses the taps with one matrix, and every draft layer gets the same result. DFlare changes
-# three things. Each layer has its own softmax mix of the taps (`Drafter.fuse`). The context has its
-# own W_k and W_v (`InjectedAttention.inject`). And the loss attends to later slots as training goes
-# on (`slot_weights`). The bundled drafter is a DFlare; beside it stands a new DFlash of its shape.
+# three things. Each layer has its own softmax mix of the taps (`Drafter.fuse`), so that more layers
+# have more to tell apart. The context has its own W_k and W_v (`InjectedAttention.inject`), as
+# features are not like a block's states. And later slots weigh more as training goes on
+# (`slot_weights`), since they only count once the early ones are right. The bundled drafter is a
+# DFlare. Its first layer began on the first tap, and has moved to late ones.
 
 # %%
 dflash = Drafter(replace(drafter.config, flare=False))
@@ -187,7 +192,8 @@ for name, each in (("DFlash", dflash), ("DFlare", drafter)):
 # enough only for one narrow kind of prompt. τ is measured on prompts that it has not seen.
 #
 # Slot accuracy is not τ. A draft counts only if all before it were right, which is why Eq. 4 weighs
-# the early slots most. And rounds do not begin at random tokens: most begin just after a miss.
+# slot k by exp(-(k - 1) / γ). And rounds do not begin at random tokens: most begin just after a
+# miss.
 
 # %%
 verbs, things = ("sorts", "reverses", "copies", "prints", "splits"), ("list", "string", "tuple")
@@ -220,15 +226,15 @@ for title, share in (("right", hits.mean(0)), ("and all before it", hits.cumprod
 
 # %% [markdown]
 # ## 9. Exercises
-# Guess what will happen, make the edit, run the check in the repository's folder, and undo it.
+# Run the check, in the repository's folder. Guess, make the edit, check again, and undo it.
 #
 # 1. In `speculate`, keep every draft. What becomes of τ, and of the column "identical"?
 #    `python bench.py --methods reference --max-new-tokens 32`
 # 2. In `speculate`, verify only the first three drafts. τ must fall. Must tokens/s?
 #    `python bench.py --methods reference paper --max-new-tokens 32`
 # 3. In `speculate`, draw from p itself after a miss. Which tokens then come too often?
-#    `./run.sh test -k speculate_samples` should now fail.
-# 4. In `drafter.sees`, hide all of the context but its last position. Does the text change? τ?
+#    `./run.sh test -k speculate_samples` should now fail. (Those that the drafter favours.)
+# 4. In `drafter.sees`, show only the position just before the anchor. Does the text change? τ?
 #    `python sample.py --reference --prompt "Write a Python function that sorts a list."`
 # 5. In `train.slot_weights`, give all slots one weight. Which slots gain in cell 8, and does τ?
 #    `python docs/tour.py`
