@@ -1,19 +1,23 @@
-"""Tests the papers' claims at equal data and steps. Stop it at any time: it goes on where it was.
+"""Did a change help? Compares drafters by their exams, or tests the papers' claims one by one.
 
-    python ablate.py                     # every row, on a scratch target
+    python ablate.py --compare base mine   # drafters, or folders of seeds; the baseline first
+    python ablate.py                       # every row, on a scratch target
     python ablate.py --target HuggingFaceTB/SmolLM2-135M-Instruct --rows no-features dflash dflare
 
-Each row changes one thing in a DFlash drafter of train.py's default shape. τ is that of the papers'
-decoding, one greedy chain, on responses that no drafter was trained on.
+Each row changes one thing in a DFlash drafter of train.py's default shape, at equal data and steps.
+τ is that of the papers' decoding, one greedy chain, on responses that no drafter was trained on.
+Stop it at any time: it goes on where it was.
 """
 
 import hashlib
 import inspect
+import itertools
 import json
 import math
 import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -22,17 +26,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import figures
 import scratch
 from chat import Chat
 from checkpoint import find_folder, load_target
+from cpu._guard import _HASHES, _edits
+from data._compare import compare, runs_of
+from data._exam import estimate
 from data.batches import Batches, frequent_tokens, split
 from data.prepare import Source, add_features, prepare
 from data.store import Sample
 from drafter import Drafter, spread_taps
-from errors import UserError, note, run
+from errors import UserError, harmless, note, run
 from extras import Extras
 from files import check_version, json_file, lock, read_json, write_files
-from flags import COUNT, CommonFlags, flag, number, parse
+from flags import COUNT, CommonFlags, _several, flag, number, parse
 from measure import tau
 from model import Target
 from optimizer import initialise, make_optimizer
@@ -42,7 +50,7 @@ from runs import STATE, Budget, Run
 from runtime import Runtime, World
 from scale import cross_entropy
 from speculative import Proposer
-from tables import markdown
+from tables import _verdicts, markdown
 from train import DraftLoss, fit
 
 VERSION, RESULT = 1, "result.json"
@@ -101,6 +109,8 @@ class AblateFlags(CommonFlags):
     out: str = flag("out/ablations", "where results are kept", metavar="DIR")
     data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
     json: bool = flag(False, "print JSON lines")
+    compare: Sequence[str] = _several("in place of the rows, compare these drafters", "FOLDER")
+    plot: str | None = flag(None, "with --compare, draw their held-out losses", metavar="FILE")
 
     def names(self) -> list[str]:
         """The rows asked for, and dflash, with which each is compared."""
@@ -137,6 +147,7 @@ class Experiment:
 
     def __init__(self, flags: AblateFlags) -> None:
         self.flags, self.runtime = flags, flags.runtime()
+        self._by_prompt: dict[str, list[int]] = {}  # of the last result; an old one has none
         from_scratch = flags.target == "scratch"
         folder = scratch_target(self.runtime) if from_scratch else find_folder(flags.target)
         self.chat = Chat(folder, flags.system, flags.thinking, flags.raw)
@@ -186,7 +197,10 @@ class Experiment:
         fit(Run(folder, loss, optimizer, budget, World(), again=_AGAIN), batches, self.runtime)
         proposer = Proposer(target, loss.drafter)
         texts = ((s.tokens(), batches.features(s), s.prompt_length) for s in self.held_out)
-        return tau([replay(proposer, *text) for text in texts])
+        results = [replay(proposer, *text) for text in texts]
+        gains = [result.accepted for result in results]
+        self._by_prompt = {"tokens": [*map(sum, gains)], "rounds": [*map(len, gains)]}
+        return tau(results)
 
     def tau(self, name: str, seed: int) -> float:
         """From the run's folder, which is named after all that decides the result."""
@@ -208,37 +222,71 @@ class Experiment:
             lock(folder)
             note(f"{name}, seed {seed}")
             found = self.train_and_replay(variant, seed, folder)
-            write_files(folder, {RESULT: json_file({"version": VERSION, **settings, "tau": found})})
+            result = {"version": VERSION, **settings, "tau": found, **self._by_prompt}
+            write_files(folder, {RESULT: json_file(result)})
             (folder / STATE).unlink()
         result = read_json(folder / RESULT)
         check_version(result.get("version"), VERSION, folder / RESULT)
         if not isinstance(result.get("tau"), float):
             raise UserError(f"{folder / RESULT} holds no τ. Delete it, and it is measured again.")
+        self._by_prompt = {key: result[key] for key in ("tokens", "rounds") if key in result}
         return result["tau"]
 
 
-def summary(name: str, taus: list[float], base: list[float]) -> dict[str, Any]:
-    """A difference counts as noise unless every seed of one side beats every seed of the other."""
+def summary(name: str, taus: list[float], base: list[float], *by_prompt: Any) -> dict[str, Any]:
+    """`by_prompt` has the baseline's results and the row's, for --compare's statistics. Without
+    them, a difference is noise unless every seed of one side beats every seed of the other."""
     apart = len(taus) > 1 and (min(taus) > max(base) or max(taus) < min(base))
     change = statistics.mean(taus) / statistics.mean(base) - 1
-    return {"row": name, "taus": taus, "change": change, "noise": not apart, "paper": ROWS[name][1]}
+    row = {"row": name, "taus": taus, "change": change, "noise": not apart, "paper": ROWS[name][1]}
+    if by_prompt and all(len(run) == 2 for runs in by_prompt for run in runs):
+        difference, (low, high) = estimate(*by_prompt)
+        row |= {"interval": estimate(by_prompt[1])[1], "noise": low <= 0 <= high}
+        row |= {"difference": difference, "difference_interval": [low, high]}
+    return row
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    lines = [["row", "τ", "seeds", "against dflash", "in the papers"]]
+    lines = [["row", "τ", "seeds", "95%", "against dflash", "in the papers"]]
     for row in rows:
         name, taus = row["row"], row["taus"]
         change = f"{row['change']:+.1%}{', within noise' * row['noise']}" * (name != "dflash")
         spread = f"{min(taus):.2f} to {max(taus):.2f}"
-        lines.append([name, f"{statistics.mean(taus):.2f}", spread, change, row["paper"]])
+        interval = "{:.2f} to {:.2f}".format(*row["interval"]) if "interval" in row else ""
+        lines.append([name, f"{statistics.mean(taus):.2f}", spread, interval, change, row["paper"]])
     return markdown(lines)
+
+
+def _compare(flags: AblateFlags) -> None:
+    if flags.rows:
+        raise UserError("--compare and --rows were both given. Keep one.")
+    rows = compare([*flags.compare], flags, None if flags.target == "scratch" else flags.target)
+    print("\n".join(map(json.dumps, rows)) if flags.json else harmless(_verdicts(rows)))
+    for row in rows[1:] * (not flags.json):
+        found = (f"{what} ({values})" for what, values in row["differs"].items())
+        print(harmless(f"{row['drafter']} differs in: {'; '.join(found) or 'nothing recorded'}"))
+    if flags.plot:
+        figures._draw_curves({name: runs_of(name) for name in flags.compare}, Path(flags.plot))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(AblateFlags, __doc__, argv)
+    if flags.compare:
+        return _compare(flags)
+    if flags.plot:
+        raise UserError("--plot draws the runs of --compare. Give that too.")
+    if edits := ", ".join(_edits(*_HASHES)):
+        note(
+            f"warning: every row, dflash too, runs your edits to {edits}. To judge them: --compare"
+        )
     experiment, seeds = Experiment(flags), range(flags.seed, flags.seed + flags.seeds)
-    taus = {name: [experiment.tau(name, seed) for seed in seeds] for name in flags.names()}
-    rows = [summary(name, taus[name], taus["dflash"]) for name in taus]
+    taus, by_prompt = defaultdict(list), defaultdict(list)
+    for name, seed in itertools.product(flags.names(), seeds):
+        taus[name].append(experiment.tau(name, seed))
+        by_prompt[name].append(experiment._by_prompt)
+    if flags.seeds == 1:
+        note("with one seed, the spread between seeds is not counted")
+    rows = [summary(n, taus[n], taus["dflash"], by_prompt["dflash"], by_prompt[n]) for n in taus]
     print("\n".join(map(json.dumps, rows)) if flags.json else table(rows))
 
 

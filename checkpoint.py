@@ -1,9 +1,11 @@
 """Model folders: finding, loading and saving targets and drafters. See docs/formats.md."""
 
 import contextlib
+import difflib
 import hashlib
 import logging
 import re
+import subprocess
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partialmethod
@@ -28,8 +30,9 @@ from configs import (
     stack_json,
     target_json,
 )
+from cpu import _guard
 from drafter import Drafter, DrafterConfig
-from errors import UserError, first_line
+from errors import UserError, first_line, note
 from extras import Extras
 from files import (
     Writer,
@@ -38,6 +41,7 @@ from files import (
     json_file,
     read_json,
     read_tensors,
+    read_text,
     tensor_file,
 )
 from flags import MAX_BLOCK
@@ -59,6 +63,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = Path(__file__).parent / "bundled"  # a drafter for it
 VERSION = 1
 EXTRAS = "extras.tensors"  # safetensors, by another name: vLLM loads every *.safetensors it finds
+_CODE = "code.json"
 _CONFIGS: tuple[str, ...] = ("config.json", "generation_config.json", "adapter_config.json")
 _CONFIGS += ("mask_embedding.pt", "tokenizer.json", "tokenizer_config.json")
 _CONFIGS += ("special_tokens_map.json",)
@@ -379,6 +384,42 @@ def _load_any(folder: Path, target: TargetConfig, runtime: Runtime) -> tuple[Any
     """A drafter of any kind, and its extras if it is of a kind that has them."""
     if (kind := _kind(folder)) == "model":
         return SmallModel(load_target(folder, runtime), target.vocab_size), None
+    network = "model.py", "baselines/eagle3.py" if kind == "eagle3" else "drafter.py", "extras.py"
+    then, now = _read_code(folder), _guard._edits(*network)
+    if files := [file for file in network if then.get(file) != now.get(file)]:
+        where = f"{folder / _CODE} has its diff" if then else "It was trained on the released code"
+        note(
+            f"warning: {folder} was trained with another {files[0]}, and may guess worse. {where}."
+        )
     if kind == "eagle3":
         return _load_eagle(folder, target, runtime.like(drafter=True)), None
     return load_drafter(folder, target, runtime)
+
+
+def _code() -> dict[str, Any]:
+    """What a run remembers of its code. The diff is from the commit that released the hashes; if
+    git has none, an edited file is in it whole."""
+
+    def git(*words: str) -> str:
+        with contextlib.suppress(OSError):
+            done = subprocess.run(["git", *words], cwd=_guard._ROOT, capture_output=True)
+            return done.stdout.decode(errors="replace")
+        return ""
+
+    edits, diff = _guard._edits(*_guard._HASHES), list[str]()
+    release = git("log", "-1", "--format=%H", "--", "cpu/_guard.py").strip()
+    for file in edits:
+        texts = release and git("show", f"{release}:./{file}"), read_text(_guard._ROOT / file)
+        before, after = (text.splitlines(keepends=True) for text in texts)
+        diff += difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")
+    digest = hashlib.sha256(repr(_guard._HASHES | edits).encode()).hexdigest()[:16]
+    commit = git("rev-parse", "HEAD").strip() if release else None
+    return {"version": 1, "hash": digest, "commit": commit, "edits": edits, "diff": "".join(diff)}
+
+
+def _read_code(folder: Path) -> dict[str, Any]:
+    """The edits that a drafter was trained with. One with no record had none."""
+    if not (path := folder / _CODE).exists():
+        return {}
+    check_version((record := Config(path)).get("version"), 1, path)
+    return record.section("edits")

@@ -77,11 +77,11 @@ class Config:
             self.wrong(key, f"a whole number from {low} to {high}")
         return value
 
-    def integers(self, key: str, below: int) -> tuple[int, ...]:
+    def integers(self, key: str, below: int, low: int = 0) -> tuple[int, ...]:
         value = self.get(key, [])
         values = value if isinstance(value, list) else [value]
-        if not all(type(v) is int and 0 <= v < below for v in values):
-            self.wrong(key, f"whole numbers from 0 to {below - 1}")
+        if not all(type(v) is int and low <= v < below for v in values):
+            self.wrong(key, f"whole numbers from {low} to {below - 1}")
         return tuple(values)
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -225,7 +225,7 @@ def read_drafter_config(folder: Path, flare: bool) -> DrafterConfig:
         parts |= {name: saved.flag(name) for name in ("own_kv", "rising")}
     stack = read_stack(config, 128)
     target_layers = config.integer("num_target_layers", high=MAX_LAYERS)
-    taps = config.integers("target_layer_ids", target_layers)
+    taps = config.integers("target_layer_ids", target_layers, -1)  # which is the embeddings
     if not 0 < len(taps) <= MAX_LAYERS:
         config.wrong("target_layer_ids", "a list of the target's layers")
     if target_layers > 1 and target_layers - 1 in taps:  # loaders disagree on whether it is normed

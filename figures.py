@@ -1,10 +1,10 @@
 """Draws the manual's pictures from recorded runs. Needs matplotlib, and decodes nothing.
 
     python figures.py
-    python figures.py --drafter out/dflare --sample answer.jsonl --bench bench.jsonl --out pictures
+    python figures.py --drafter out/dflare --sample answer.jsonl --bench bench.jsonl
 
 --sample, --bench and --compare are what sample.py, bench.py and baselines/compare.py printed
-with --json.
+with --json. With --drafter, only that and the files that you name are drawn, into out/figures.
 """
 
 import json
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from checkpoint import BUNDLED, find_folder, is_flare, read_origin
+from checkpoint import BUNDLED, find_folder, read_origin
 from configs import read_drafter_config
 from drafter import block_mask
 from errors import UserError, note, run
@@ -44,6 +44,7 @@ class FigureFlags:
     bench: str = flag(None, "(default: docs/runs/bench.jsonl)", metavar="FILE")
     out: str = flag("docs/figures", "where the pictures go", metavar="DIR")
     compare: str = flag(None, "(default: docs/runs/compare.jsonl)", metavar="FILE")
+    typed: frozenset[str] = frozenset()  # the flags that were given
 
 
 def is_number(value: object) -> bool:
@@ -128,7 +129,7 @@ def _finish(axes: Axes, title: str) -> None:
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.set_title(title)
     axes.grid(alpha=0.3)
-    if axes.lines:
+    if axes.get_legend_handles_labels()[0]:
         axes.legend()
 
 
@@ -174,36 +175,62 @@ def draw(picture: Callable[[Axes], None], path: Path) -> None:
 
     figure = Figure((6, 3.6), layout="constrained")
     picture(figure.subplots())
-    figure.savefig(path, dpi=120, metadata={"Software": None})
+    figure.savefig(path, dpi=120, metadata={"Software": None} if path.suffix == ".png" else None)
+
+
+def _need_matplotlib() -> None:
+    if not installed("matplotlib"):
+        raise UserError("the pictures need matplotlib. Run: pip install matplotlib")
+
+
+def _draw_curves(groups: dict[str, list[Path]], path: Path) -> None:
+    """For ablate.py --compare: a colour for each drafter, and a line for each of its seeds."""
+
+    def curves(axes: Axes) -> None:
+        for colour, (name, runs) in enumerate(groups.items()):
+            for seed, log in enumerate(filter(Path.exists, (folder / LOG for folder in runs))):
+                lines = read_records(log, "train.py", step=is_count)
+                losses = {x["step"]: x["held_out_loss"] for x in lines if "held_out_loss" in x}
+                label = name.replace("$", r"\$") if losses and not seed else None
+                axes.plot([*losses], [*losses.values()], ".-", color=f"C{colour}", label=label)
+        axes.set(xlabel="step", ylabel="loss")
+        _finish(axes, "Each run's own loss, on held-out samples")
+
+    _need_matplotlib()
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--plot {path} is no picture. Name a .png, .svg or .pdf file.")
+    write_files(path.parent, {path.name: partial(draw, curves)})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(FigureFlags, __doc__, argv)
-    if not installed("matplotlib"):
-        raise UserError("the pictures need matplotlib. Run: pip install matplotlib")
+    _need_matplotlib()
     folder = find_folder(flags.drafter) if flags.drafter else BUNDLED
-    sample, bench, compare = (
-        Path(getattr(flags, n) or DOCS / f"runs/{n}.jsonl") for n in ("sample", "bench", "compare")
-    )
-    counts, shares = list_of(is_count), list_of(is_number)
-    record = read_records(sample, "sample.py --json", token_ids=counts, accepted=counts)[0]
-    rows = read_records(
-        bench, "bench.py --json", set=is_name, method=is_name, accepted_by_slot=shares
-    )
-    costs = read_records(compare, "python -m baselines.compare --json", method=is_name)
+    out = "out/figures" if flags.drafter and "out" not in flags.typed else flags.out
+
+    def recorded(name: str) -> Path | None:
+        ours = None if flags.drafter else DOCS / f"runs/{name}.jsonl"
+        return Path(given) if (given := getattr(flags, name)) else ours
+
     log = read_records(folder / LOG, "train.py", seconds=is_number)
-    tokenizer = Tokenizer(find_folder(target_name(None, folder, read_origin(folder))))
-    pictures: dict[str, Callable[[Axes], None]] = {
-        "answer.png": partial(answer, record=record, tokenizer=tokenizer),
-        "training.png": partial(training, log=log),
-        "slots.png": partial(slots, rows=rows),
-        "drafting.png": partial(drafting, rows=costs),
-        "mask.png": mask,
-    }
-    if is_flare(folder):
+    pictures: dict[str, Callable[[Axes], None]] = {"training.png": partial(training, log=log)}
+    if not flags.drafter:
+        pictures["mask.png"] = mask
+    if "layer_fusion_weights" in read_index(folder):
         pictures["fusion.png"] = partial(fusion, folder=folder)
-    write_files(Path(flags.out), {name: partial(draw, p) for name, p in pictures.items()})
-    note(f"drew {', '.join(pictures)} in {flags.out}")
+    if path := recorded("sample"):
+        counts = list_of(is_count)
+        record = read_records(path, "sample.py --json", token_ids=counts, accepted=counts)[0]
+        tokenizer = Tokenizer(find_folder(target_name(None, folder, read_origin(folder))))
+        pictures["answer.png"] = partial(answer, record=record, tokenizer=tokenizer)
+    if path := recorded("bench"):
+        checks = {"set": is_name, "method": is_name, "accepted_by_slot": list_of(is_number)}
+        pictures["slots.png"] = partial(slots, rows=read_records(path, "bench.py --json", **checks))
+    if path := recorded("compare"):
+        costs = read_records(path, "python -m baselines.compare --json", method=is_name)
+        pictures["drafting.png"] = partial(drafting, rows=costs)
+    write_files(Path(out), {name: partial(draw, p) for name, p in pictures.items()})
+    note(f"drew {', '.join(pictures)} in {out}")
 
 
 if __name__ == "__main__":

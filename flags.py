@@ -251,7 +251,11 @@ class TrainFlags(CommonFlags):
     init: str | None = flag(None, "start from this drafter: a hub name, a folder, or bundled")
     resume: bool = flag(False, "go on with the run in --out")
     layers: int = flag(None, "the drafter's depth", number(int, 1, 64))
-    taps: int = flag(None, "target layers read (default: 5 for DFlash, 9 for DFlare)", COUNT)
+    taps: int = flag(
+        None,
+        "target layers read (default: 5 for DFlash, 9 for DFlare); 0 for just its embeddings",
+        COUNT_OR_ZERO,
+    )
     block: int = flag(None, "block length, anchor included", number(int, 2, MAX_BLOCK))
     mlp_width: int = flag(None, "the width of the drafter's MLPs", number(int, 1, 2**17))
     vocabulary: int = flag(None, "size of the draft vocabulary", COUNT)
@@ -272,6 +276,9 @@ class TrainFlags(CommonFlags):
         "after this many over --samples, write as many new ones; 0 for never "
         "(default: 8 on a CPU, from --minutes 60 on, with no --samples or --prompts)",
         COUNT_OR_ZERO,
+    )
+    exam: int | None = flag(
+        None, "prompts in the closing exam; 0 for none (default: all 64)", number(int, 0, 64)
     )
     typed: frozenset[str] = field(default=frozenset(), compare=False)  # even at their defaults
 

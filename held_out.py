@@ -102,8 +102,8 @@ class HeldOut:
             return {}
         gain, alone = speed(ours) / speed(plain), speed(lookup) / speed(plain)
         print(
-            f"τ {tau(ours):.2f}, speed-up {gain:.2f}× ({speed(ours):.1f} against "
-            f"{speed(plain):.1f} tokens/s), on {len(ours)} held-out prompts"
+            f"as sample.py runs it, on {len(ours)} held-out prompts: τ {tau(ours):.2f}, "
+            f"speed-up {gain:.2f}× ({speed(ours):.1f} against {speed(plain):.1f} tokens/s)"
         )
         verdict = ", so the drafter adds nothing to it" * (gain < 1.05 * alone)
         print(f"lookup alone has τ {tau(lookup):.2f} and {alone:.2f}×{verdict}")
@@ -111,6 +111,7 @@ class HeldOut:
             print(f"small models loop, which flatters τ: {repetition(plain):.0%} of 4-grams repeat")
         return {
             "tau": tau(ours),
+            "default_tau": tau(ours),
             "speed_up": gain,
             "lookup_tau": tau(lookup),
             "lookup_speed_up": alone,

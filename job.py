@@ -21,9 +21,10 @@ from baselines.eagle3 import Eagle3, EagleLoss, eagle_config, new_eagle
 from chat import Chat
 from checkpoint import DEFAULT_TARGET, EXTRAS, Origin, find_folder, load_target
 from configs import read_target_config
+from data import _exam
 from data._responses import HELD_OUT as HELD_OUT
 from data._responses import _shards, batches, write_responses
-from data.batches import Batches, frequent_tokens
+from data.batches import Batches, frequent_tokens, split
 from data.benchmarks import BENCHMARKS, load_prompts
 from data.generate import compute_features
 from data.prepare import that_fit
@@ -31,7 +32,7 @@ from data.store import Sample, Shard
 from drafter import Drafter, DrafterConfig
 from errors import UserError, command, harmless, note
 from extras import Extras
-from files import Writer, lock, open_tensors
+from files import Writer, json_file, lock, open_tensors, write_files
 from held_out import HeldOut
 from model import Target, TargetConfig
 from optimizer import initialise, make_optimizer
@@ -42,6 +43,7 @@ from weights import read_index, read_tensor
 
 # Shares of --minutes. The drafter's training gets the rest.
 PRETRAINING_SHARE, DATA_SHARE, SCRATCH_DATA_SHARE, REPORT_SHARE = 0.5, 0.5, 0.15, 0.04
+_EXAM_SHARE = 0.05
 START_UP, SHUT_DOWN = 3.0, 3.0  # seconds that pass before our clock starts, and after the report
 LONG_RUN, PASSES = 3600.0, 8  # from this many seconds on, a run keeps writing new data
 
@@ -67,6 +69,7 @@ class Plan:
         self.other_method = _train_eagle if self.flags.drafter == "eagle3" else None
         self._read_prompts()
         self._choose_time()
+        self._code = checkpoint._code()  # now, as the files may be edited while it runs
 
     def _choose_start(self, flags: TrainFlags) -> TrainFlags:
         """With --init, the drafter's kind and its target follow from that folder."""
@@ -126,6 +129,7 @@ class Plan:
         minutes = flags.minutes or (SCRATCH_MINUTES if self.text else MINUTES)
         self.seconds = 60 * minutes if flags.steps is None else math.inf
         self.end = self.began + self.seconds  # but for what a resumed run has had: see `begin`
+        self._exam_seconds = min(_EXAM_SHARE * self.seconds, 50) * (flags.exam != 0)
         self.data_share = SCRATCH_DATA_SHARE if self.text else DATA_SHARE
 
     def reads_lookup(self) -> bool:
@@ -263,11 +267,15 @@ def track(
 
 
 def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Run:
-    flags, reserve = plan.flags, plan.reserve(plan.seconds)
+    flags, reserve = plan.flags, plan.reserve(plan.seconds) + plan._exam_seconds
 
     def evaluate() -> dict[str, float]:
         found = plan.held_out.tau(0.01 * plan.seconds)
-        return {} if math.isnan(found) else {"tau": found}
+        return (
+            {}
+            if math.isnan(found)
+            else {"tau": found} | ({} if flags.paper else {"tree_tau": found})
+        )
 
     training = Run(
         Path(flags.out),
@@ -275,7 +283,7 @@ def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer | None =
         optimizer or make_optimizer(loss, flags.lr, muon=not flags.paper),
         Budget(flags.steps, plan.seconds, reserve, plan.began),
         plan.world,
-        export=plan.export,
+        export=lambda: {checkpoint._CODE: json_file(plan._code), **plan.export()},
         evaluate=evaluate,
         save_seconds=flags.save_seconds,
         evaluations=flags.evaluations,
@@ -284,15 +292,59 @@ def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer | None =
     return training
 
 
+def _watch_loss(plan: Plan, training: Run, data: Batches) -> None:
+    """Has the run log its own loss on the held-out samples, always at the same anchors."""
+    count, device = len(plan.held_out_samples), plan.runtime.device
+    parts = split(count, 0, 1, plan.flags.micro_batch)
+    held_out = replace(data, samples=plan.held_out_samples, size=count, seed=0, parts=parts)
+
+    @torch.no_grad()
+    def measure(progress: float) -> float:
+        with torch.random.fork_rng([device] * (device.type == "cuda")), plan.runtime.autocast():
+            sums = [training.model(x, torch.tensor(progress).to(device)) for x, _ in held_out(0)]
+        return float(sum(part[0] for part in sums) / sum(part[1] for part in sums))
+
+    training._held_out_loss = measure
+
+
+def _examine(plan: Plan, training: Run) -> dict[str, Any]:
+    """The drafter, as it was saved, sits the exam. Returns the figures for the log."""
+    folder, flags = Path(plan.flags.out), plan.flags
+    try:
+        proposer: Any = plan.held_out.engine(0).paper().proposer
+        exam = _exam.sit(proposer, plan.chat, flags.exam)
+    except UserError as error:  # the drafter is saved, and the rest of the report still holds
+        note(f"warning: no exam, because {error}")
+        return {}
+    exam |= {"name": checkpoint.lasting_name(plan.name), "weights": _exam.weights_of(folder)}
+    exam |= {
+        "steps": training.step,
+        "data": f"{plan.data['key']}, {plan.data.get('samples')} samples",
+    }
+    exam |= {"flags": recipe._kept(flags), "code": plan._code["hash"], "edits": plan._code["edits"]}
+    write_files(folder, {_exam.EXAM: json_file(exam)})
+    tau, (low, high) = _exam.estimate([exam])
+    print(
+        f"exam, with the papers' chain: τ {tau:.3f} (95%: {low:.3f} to {high:.3f}), "
+        f"on {len(exam['rounds'])} prompts"
+    )
+    return {"exam_tau": tau, "exam_low": low, "exam_high": high}
+
+
 def report(plan: Plan, training: Run) -> None:
     if plan.world.rank:
         return
-    flags, now = plan.flags, time.monotonic()
+    flags, figures = plan.flags, {}
     out = flags.out if os.sep in flags.out else f"./{flags.out}"  # "dflash" alone means a kind
-    end = training.end if training.end > now else now + training.budget.reserve  # a late resume
     print(f"saved {flags.out} after {training.step} steps")
-    default = plan.name == DEFAULT_TARGET
-    figures = plan.held_out.against_bundled(plan.held_out_samples) if default else {}
+    if training._held_out_loss:
+        figures["held_out_loss"] = training._held_out_loss(1.0)
+        print(f"held-out loss {figures['held_out_loss']:.2f}")
+    if flags.exam != 0:
+        figures |= _examine(plan, training)
+    end = time.monotonic() + plan.reserve(plan.seconds)  # even if the exam, or a resume, was late
+    if plan.name == DEFAULT_TARGET:
+        figures |= plan.held_out.against_bundled(plan.held_out_samples)
     training.log(figures | plan.held_out.report(end - SHUT_DOWN, out, loops=bool(plan.text)))
     prompt = "Write a Python function that checks whether a number is prime."
     if plan.text:
@@ -319,7 +371,8 @@ def _train_eagle(plan: Plan, target: Target, fit: Callable[..., None]) -> None:
         drafter.fc.weight.data /= drafter.scales.repeat_interleave(config.width)
     track(plan, target, drafter, none, held_out)
     training = begin(plan, EagleLoss(target, drafter).to(plan.runtime.device).requires_grad_())
-    fit(training, batches(plan, target, samples, taps, none), plan.runtime)
+    _watch_loss(plan, training, data := batches(plan, target, samples, taps, none))
+    fit(training, data, plan.runtime)
     report(plan, training)
 
 

@@ -219,7 +219,7 @@ class Target(nn.Module):
         return self.norm(x), features
 
     def run_layers(self, x: Tensor, at: Pass, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        tapped = {}
+        tapped = {-1: x}  # the embeddings, for a drafter that is to do without features
         for index, layer in enumerate(self.layers):
             x = layer(x, at)
             if index in taps:

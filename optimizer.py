@@ -1,23 +1,36 @@
 """Starting weights, and the optimiser: AdamW as in the papers, or Muon for the hidden matrices."""
 
 import math
+import re
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from drafter import Drafter
+from errors import note
 from runtime import native_bfloat16
 
 Model = TypeVar("Model", bound=nn.Module)
 MOMENTUM = 0.9
 CPU_BAND = 64  # rows; see `orthogonalise`
 GAIN_LR = 10  # with Muon, norms' gains and fusion weights learn at this many times AdamW's rate
+_RELEASED = re.compile(  # the parameters of the networks as they come
+    r"(drafter\.|target\.)?(layer_fusion_weights|extras\.head\.(gate|(up|down)\.weight)"
+    r"|((layers\.\d+|midlayer)\.((self_attn|mlp)\.)?)?(fc|lm_head|embed_tokens|(hidden_|[qk]_)?norm"
+    r"|(input|post_attention)_layernorm|([qkvo]|qkv|gate_up|down)_proj(_target)?)\.weight)"
+)
 
 
 def initialise(model: Model) -> Model:
-    for module in model.modules():
+    """Gives the matrices a spread of 0.02. What someone has added to a drafter keeps its start."""
+    for name, module in model.named_modules():
         if isinstance(module, nn.Linear | nn.Embedding):
+            if isinstance(model, Drafter):
+                if not _RELEASED.fullmatch(f"{name}.weight"):
+                    continue
+                if not 0.5 < module.weight.abs().max() * module.weight.shape[1] ** 0.5 < 1.001:
+                    note(f"optimizer.initialise replaces the start that {name} was given")
             nn.init.normal_(module.weight, std=0.02)
     if isinstance(model, Drafter):  # the head is trained already, and would start overconfident
         nn.init.constant_(model.norm.weight, 0.5)
@@ -50,6 +63,8 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for p in group["params"] if group.get("muon") else ():
+                if p.grad is None:
+                    continue
                 state = self.state[p]
                 if not state:
                     state.update(momentum=torch.zeros_like(p), step=torch.zeros(()))
@@ -80,3 +95,14 @@ def make_optimizer(model: nn.Module, lr: float, muon: bool = True) -> torch.opti
         groups[kind]["params"].append(p)
     used = [group for group in groups.values() if group["params"]]
     return Muon(used, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)
+
+
+def _explain(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """After a first gradient: how each added parameter learns, and which does not."""
+    groups = {p: group for group in optimizer.param_groups for p in group["params"]}
+    for name, p in model.named_parameters():
+        if p in groups and p.grad is None:
+            note(f"warning: the loss does not use {name}, so it will not learn")
+        elif p in groups and not _RELEASED.fullmatch(name):
+            kind = "Muon" if groups[p].get("muon") else "AdamW"
+            note(f"{name} is new: it gets {kind}, at a peak rate of {groups[p]['peak_lr']:g}")

@@ -23,7 +23,7 @@ SAMPLES = 512  # with --steps, where no clock decides
 # A resumed run may change these. All others decide what it is, and have to stay.
 ADJUSTABLE = {"minutes", "steps", "lr", "micro_batch", "feature_gb", "data"}
 ADJUSTABLE |= {"target"}  # it may have moved; its weights are checked to be the same
-ADJUSTABLE |= {"save_seconds", "evaluations"}
+ADJUSTABLE |= {"save_seconds", "evaluations", "exam"}
 OF_THIS_COMMAND = {"out", "resume", "device", "dtype", "compile", "tune", "threads", "typed"}
 
 
@@ -129,7 +129,7 @@ def drafter_config(flags: TrainFlags, target: TargetConfig, chat: Chat) -> Draft
         layers=flags.layers,
         flare=flags.drafter == "dflare",
         block=flags.block,
-        taps=spread_taps(target.layers, flags.taps),
+        taps=spread_taps(target.layers, flags.taps) or (-1,),
         mask_id=mask_id(target, chat),
         target_layers=target.layers,
         fusion=flags.fusion,
@@ -199,7 +199,10 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
     return replace(flags, **values), data
 
 
+def _kept(flags: TrainFlags) -> dict[str, Any]:
+    return {name: value for name, value in asdict(flags).items() if name not in OF_THIS_COMMAND}
+
+
 def record_run(flags: TrainFlags, data: dict[str, Any]) -> None:
-    kept = {name: value for name, value in asdict(flags).items() if name not in OF_THIS_COMMAND}
-    record = {"version": VERSION, "flags": kept, "data": data}
+    record = {"version": VERSION, "flags": _kept(flags), "data": data}
     write_files(Path(flags.out), {RECIPE: json_file(record)})

@@ -19,13 +19,14 @@ def replay(proposer: Proposer, tokens: Tensor, features: Tensor, prompt_length: 
     keys, text = torch.arange(S + size, device=features.device), F.pad(tokens, (0, size))
     text, result = text.to(keys.device), Result(tokens[prompt_length:].tolist())
     proposer.allocate(S + size)
-    proposer.observe(features[None], keys[:S])  # the mask hides those from the anchor on
-    length = prompt_length
+    seen, length = 0, prompt_length
     while length < S - 1:
+        # It gets only what decoding would know by now, or a mask that leaks would score well.
+        proposer.observe(features[None, seen:length], keys[seen:length])
         so_far = text * (keys <= length)
         draft = proposer.propose(so_far, keys[length : length + 1], keys[: length + size])
         ancestors = ancestry(draft.parents)
         _, count = accept(draft, ancestors, text[length + ancestors.sum(1)])
         result.accepted.append(min(int(count), S - 1 - length))
-        length += result.accepted[-1]
+        seen, length = length, length + result.accepted[-1]
     return result

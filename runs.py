@@ -21,11 +21,13 @@ from data.prepare import BAR
 from errors import UserError, note
 from files import Writer, check_version, read_tensors, remove_partial, tensor_file, write_files
 from flags import EVALUATIONS
+from optimizer import _explain
 from runtime import World, keep_freed_memory
 
 VERSION = 1
 STATE, LOG = "state.tensors", "log.jsonl"
-LOG_EVERY = 10
+LOG_EVERY, _HELD_OUT_EVERY = 10, 50
+_TITLES = {"loss": "loss", "held_out_loss": "held-out loss", "tree_tau": "tree τ", "tau": "τ"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Run:
         self.metrics: dict[str, float] = {}  # the loss's, for the step that is being recorded
         self.age = self.trained = 0.0  # seconds before this start: in all, and in the loop
         self.saved_step: int | None = None
+        self._held_out_loss: Callable[[float], float] | None = None  # given the progress
+        self._explained = False
         if (folder / STATE).exists():
             self.restore()
         if world.rank == 0:
@@ -130,6 +134,9 @@ class Run:
                 f"Try again {self.again} and {'a lower --lr, or ' * ('--' in self.again)}"
                 "--dtype float32."
             )
+        if not self._explained:
+            self._explained = True
+            _explain(self.model, self.optimizer)
         self.unlogged.append({"loss": loss, "gradient_norm": gradient_norm, **self.metrics})
         finished = self.share >= 1
         due = self.saved_step is None or time.monotonic() - self.saved_at >= self.save_seconds
@@ -147,10 +154,15 @@ class Run:
                 for name in self.unlogged[-1]
             }
             self.bar.set_postfix_str(f"step {self.step}, loss {figures['loss']:.2f}", refresh=False)
+            due = evaluating or finished or self.step % _HELD_OUT_EVERY == 0
+            if due and self._held_out_loss and self.world.rank == 0:
+                figures["held_out_loss"] = self._held_out_loss(self.share)
             if evaluating and self.world.rank == 0:
-                main = {"loss": figures["loss"], **self.evaluate()}
+                main = {key: figures[key] for key in _TITLES if key in figures} | self.evaluate()
                 figures |= main
-                shown = (f"{name.replace('tau', 'τ')} {value:.2f}" for name, value in main.items())
+                if "tree_tau" in main:  # the log keeps it under its older name too
+                    del main["tau"]
+                shown = (f"{_TITLES.get(key, key)} {value:.2f}" for key, value in main.items())
                 note(f"step {self.step}: {', '.join(shown)}")
             self.log(figures)
             self.unlogged, self.evaluated = [], math.floor(self.share * self.evaluations)

@@ -5,7 +5,7 @@ Time per token = (draft time + verify time) / τ, where τ is the mean of the to
     python sample.py --reference --trace --prompt "..."   # prints every round
 
 `speculate` is the algorithm in one function, to read first and to fork: --reference runs it.
-`Decoder`, which runs otherwise, gives the same greedy rounds, and also verifies trees and compiles.
+`Decoder`, which is the default, gives the same greedy rounds, and also verifies trees and compiles.
 The anchor is the newest token: the target has chosen it, but not yet read it.
 
 Why the output is exactly the target's
@@ -17,13 +17,13 @@ gives is the draft, the text does go that way, so the draft's row is right too; 
 induction. Drafts decide how many tokens a pass yields, and never how they are distributed. (In
 floating point, one row and several rows round differently, which can tip a near-tie.)
 
-A row gives its token by one of two rules. `speculate` draws a draft x from the drafter's q, and
-keeps it with probability min(1, p(x) / q(x)). That emits x with probability min(p, q), which falls
-short of the target's p by max(0, p - q). A miss draws from just that shortfall, so the sum is p.
-
-The papers draft q's best token, as if q were 1 there. Then the rule comes to this: let the target
-choose, and keep the draft if it is the same. Greedily, p is 1 on one token too. `Decoder` does so,
-with noise that is fixed by the seed and the position, and so gives plain decoding's very tokens.
+Two rules take a token from a row. Greedily they are the same, since p and q are 1 on one token.
+1. `speculate` draws a draft x from the drafter's q, and keeps it with probability min(1, p/q). That
+   emits x with probability min(p, q), which falls short of the target's p by max(0, p - q). A miss
+   draws from just that shortfall, so the sum is p.
+2. The papers, and `Decoder`, draft q's best token, and keep it if the target draws it too: rule 1,
+   for a q that is 1 there. Our draws depend only on the seed and the position, so even a sampled
+   text is plain decoding's, token for token.
 """
 
 import math
@@ -56,6 +56,7 @@ def speculate(
     watch: Callable[[list[int]], object] = lambda block: None,  # is shown all that is verified
 ) -> Iterator[list[int]]:
     """Yields the tokens of each round, up to a stop token or `max_new_tokens`."""
+    assert prompt, "there is no token to go on from"
     config, like = drafter.config, drafter.norm.weight  # `like` lends its dtype and device
     text, end, B = list(prompt), len(prompt) + max_new_tokens, config.block
     cache = Cache(target.config, end + B, target.norm.weight)  # the target's keys and values

@@ -127,12 +127,25 @@ def _compared(rows: _Rows) -> str:
     return _speeds([row | {"temperature": 0} for row in means])
 
 
+def _verdicts(rows: _Rows) -> str:
+    """Those of ablate.py --compare."""
+    table = [["drafter", "seeds", "exam τ (95%)", "against the first (95%)", "verdict"]]
+    for row in rows:
+        own = "{:.3f} ({:.3f} to {:.3f})".format(row["tau"], *row["interval"])
+        against = ""
+        if interval := row.get("difference_interval"):
+            against = "{:+.3f} ({:+.3f} to {:+.3f})".format(row["difference"], *interval)
+        table.append([row["drafter"], str(row["seeds"]), own, against, row.get("verdict", "")])
+    return markdown(table)
+
+
 def _refilled(root: Path, page: str) -> str:
     kinds: dict[str, Callable[..., str]] = {
         "speeds": _speeds,
         "costs": _costs,
         "headline": _headline,
         "compared": _compared,
+        "verdicts": _verdicts,
         "machine": lambda rows: "Measured on {processor}: {runtime}.".format_map(rows[0]),
     }
 

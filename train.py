@@ -57,6 +57,7 @@ def train_drafter(
 
     # 1. Features: the frozen target reads each text once.
     samples = [(prompt, response) for prompt, response in samples if len(response) > 1]
+    assert samples, "a response needs two tokens: an anchor, and one to guess"
     texts = [torch.tensor(prompt + response, device=like.device) for prompt, response in samples]
     with torch.no_grad():
         tapped = [target(t[None], *causal(0, len(t), t.device), taps=config.taps)[1] for t in texts]
@@ -89,7 +90,7 @@ def slot_weights(block: int, flare: bool, progress: Tensor) -> Tensor:
     """DFlash Eq. 4: w_k = exp(-(k - 1) / γ). An early miss wastes every later slot."""
     # The paper has γ = 7, 5 and 4 for B = 16, 10 and 8. For other lengths, B / 2 is our choice.
     gamma = progress.new_full((), 7.0 if block == 16 else block / 2)
-    # DFlare: the early slots first, and then the later ones. At B = 16, γ goes from 4.5 to 9.5.
+    # DFlare's rising γ: the early slots first, then the later ones. At B = 16, from 4.5 to 9.5.
     if flare:
         gamma = gamma * (0.64 + (1.36 - 0.64) * progress)
     return torch.exp(-torch.arange(block - 1, device=progress.device) / gamma)
@@ -249,8 +250,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     # The loop. A falling loss can hide a bad drafter, so τ comes from decoding held-out prompts.
     job.track(plan, target, drafter, extras, held_out)  # what to save, and what to measure
     training = job.begin(plan, loss, optimizer)  # the budget and log; --resume restores its state
+    job._watch_loss(plan, training, data)
     fit(training, batches, runtime)
-    job.report(plan, training)
+    job.report(plan, training)  # with the exam, which ablate.py --compare reads
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
     python -m baselines.compare      # stop it at any time: it goes on where it was
 
 train.py trains each drafter from each seed. Then all take turns at the test prompts, as bench.py's
-methods do, each as one greedy chain with no extension. Leave the machine idle: a clock ends a run.
+methods do, each as one greedy chain over EAGLE-3's draft vocabulary.
+Leave the machine idle: a clock ends a run.
 The drafters are kept by their flags, so after an edit to the training, delete --out.
 """
 
@@ -16,17 +17,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
+import speculative
 import train
 from ablate import _digest
 from bench import PROMPTS, Runner, _take_turns
 from chat import Prompt
-from checkpoint import DEFAULT_TARGET, _load_any
+from checkpoint import DEFAULT_TARGET, _kind, _load_any
 from data.benchmarks import load_prompts
+from drafter import Drafter
 from engine import Engine, _choose
-from errors import run
+from errors import UserError, run
+from extras import Extras
 from flags import COUNT, POSITIVE, BenchFlags, flag, number, parse
 from locate import Setup
 from runs import LOG, STATE
+from speculative import Draft, Proposer
 from tables import markdown
 
 NAMES = {"eagle3": "EAGLE-3", "dflash": "DFlash", "dflare": "DFlare"}
@@ -52,6 +60,7 @@ class CompareFlags:
     out: str = flag("comparison", "for the drafters; sample.py would use one under ./out")
     data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
     json: bool = flag(False, "print JSON lines")
+    drafters: Sequence[str] = flag((), "time this EAGLE-3, DFlash and DFlare; train none", nargs=3)
 
 
 def trained(flags: CompareFlags, kind: str, *more: str) -> Path:
@@ -67,10 +76,32 @@ def trained(flags: CompareFlags, kind: str, *more: str) -> Path:
     return folder
 
 
-def chain(setup: Setup, engine: Engine, folder: Path, drafts: int | None = None) -> Runner:
+class _Narrow(Proposer):
+    """The papers' chain under EAGLE-3's draft vocabulary, so that all pay for the same head."""
+
+    def __init__(self, engine: Engine, drafter: Drafter, vocabulary: Tensor) -> None:
+        super().__init__(engine.target, engine.tuned(drafter))
+        self.ids, extras = vocabulary, Extras(drafter.config, vocabulary)
+        self.head = engine.tree(2, drafter=None, extras=extras).frequent
+
+    def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
+        logits = self.head(self.fill_block(text, length, keys).to(self.target.norm.weight))
+        return speculative.chain(torch.cat([text[length], self.ids[logits.argmax(-1)]]))
+
+
+def chain(
+    setup: Setup,
+    engine: Engine,
+    folder: Path,
+    drafts: int | None = None,
+    vocabulary: Tensor | None = None,
+) -> Runner:
+    """A block drafter scores only the tokens of `vocabulary`, if that is given."""
     drafter = _load_any(folder, engine.target.config, engine.runtime)[0]
     if drafts:
         drafter.config = replace(drafter.config, block=drafts + 1)
+    if vocabulary is not None and isinstance(drafter, Drafter):
+        return Runner.of(engine.decoder(_Narrow(engine, drafter, vocabulary)), engine)
     return Runner.of(_choose(replace(engine, drafter=drafter), "paper"), engine)
 
 
@@ -100,21 +131,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     sets = {name: setup.encode(load_prompts(name)[: flags.limit]) for name in flags.prompts}
     built_in = setup.encode([Prompt.of(text) for text in PROMPTS])
 
+    folders = {(name, 0): Path(x) for name, x in zip(NAMES.values(), flags.drafters, strict=False)}
     with contextlib.redirect_stdout(sys.stderr):  # train.py's reports are progress here
-        trained(flags, "eagle3", "--steps=0")  # writes the data, with every tap, on nobody's clock
-        folders = {
-            (name, seed): trained(flags, kind, f"--minutes={flags.minutes}", f"--seed={seed}")
-            for seed in range(flags.seeds)
-            for kind, name in NAMES.items()
-        }
+        for seed in () if folders else range(flags.seeds):
+            trained(flags, "eagle3", "--steps=0")  # writes the data and every tap, on no clock
+            for kind, name in NAMES.items():
+                budget = f"--minutes={flags.minutes}", f"--seed={seed}"
+                folders[name, seed] = trained(flags, kind, *budget)
+    if [_kind(folders[name, 0]) for name in NAMES.values()] != [*NAMES]:
+        raise UserError("--drafters takes an EAGLE-3, a DFlash and a DFlare. Give them in order.")
 
     longest = max(len(prompt) for prompts in (*sets.values(), built_in) for prompt in prompts)
     engine = setup.load(longest + flags.max_new_tokens)
+    ids = _load_any(folders["EAGLE-3", 0], engine.target.config, engine.runtime)[0].vocabulary
     runners = {"plain": Runner.of(_choose(engine, "plain"), engine)}
     about: list[dict[str, Any]] = [{"method": "plain"}, {"method": "lookup"}]
     runners["lookup"] = Runner.of(_choose(engine, "lookup"), engine)
     for (name, seed), folder in folders.items():
-        runners[f"{name} {seed}"] = chain(setup, engine, folder)
+        runners[f"{name} {seed}"] = chain(setup, engine, folder, None, ids)
         steps = json.loads((folder / LOG).read_bytes().splitlines()[-1])["step"]
         about.append({"method": name, "seed": seed, "steps": steps})
     rows = []
@@ -125,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # DFlash Eq. 2 and 3: what a draft costs, by its length. Only the time means anything here.
     shapes = [(name, drafts) for name in NAMES.values() for drafts in LENGTHS]
     runners = {"plain": runners["plain"]}
-    runners |= {f"{name} {n}": chain(setup, engine, folders[name, 0], n) for name, n in shapes}
+    runners |= {f"{name} {n}": chain(setup, engine, folders[name, 0], n, ids) for name, n in shapes}
     _, *timed = _take_turns(runners, "lengths", built_in, setup, engine, flags.max_new_tokens)
     costs = [
         {"method": name, "drafts": drafts, "draft_ms": row["draft_ms"] or 0.0}

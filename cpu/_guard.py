@@ -15,6 +15,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -31,9 +32,10 @@ from baselines import eagle3, stepwise
 from errors import note
 from kernel import _stamp, _Tuned
 
-# The `fingerprint` of each file that the C repeats. Whoever edits both alike updates it here.
+# The `fingerprint` of each file as it is released: those that the C repeats, and then the others
+# that decide what a run learns. Whoever releases a change updates it here.
 _HASHES = {
-    "model.py": "d48a40663a370b87",
+    "model.py": "a64f18b74e417d01",
     "sampler.py": "fd0f370818e98b36",
     "drafter.py": "6fd60fccf433ea49",
     "speculative.py": "6dae4b13384984ab",
@@ -42,8 +44,18 @@ _HASHES = {
     "pace.py": "70317fe5c51355d4",
     "trees.py": "0d7ffaef243a59b8",
     "baselines/stepwise.py": "169f41d8de90cb73",
-    "baselines/eagle3.py": "fc5586ad60aed386",
+    "baselines/eagle3.py": "8341e5372c8cb397",
+    "train.py": "91f3767e06b731e5",
+    "job.py": "3ba4dcb661116f48",
+    "recipe.py": "2fb180afa7e58a9a",
+    "optimizer.py": "dacc743b37b1c91a",
+    "scale.py": "186aa2164d783db9",
+    "data/_exam.py": "a3b454eb7a3c3c04",
+    "replay.py": "4f700dc0c30f1ad4",
+    "data/batches.py": "7dae74f57a0bec27",
+    "data/generate.py": "51c2061eab9070b0",
 }
+_ROOT = Path(__file__).parent.parent
 # What each part depends on. A module follows those that it imports.
 _TARGET = (model,)
 _DRAFTER = (*_TARGET, drafter, speculative, lookup, extras, pace, trees)
@@ -71,6 +83,7 @@ def _syntax(node: Any) -> Any:
     return ascii(node)
 
 
+@functools.cache
 def _hash(source: str) -> str:
     bare = re.sub(r"nanodflash\.(?:(\w+) as \1\b)?", r"\1", source)  # undoes `cli._qualified`
     return hashlib.sha256(repr(_syntax(ast.parse(bare))).encode()).hexdigest()[:16]
@@ -83,6 +96,12 @@ def fingerprint(*functions: Any) -> str:
         return " ".join(_hash(textwrap.dedent(inspect.getsource(f))) for f in functions)
     except (OSError, TypeError, SyntaxError):  # one was typed at a prompt, say
         return "unknown"
+
+
+def _edits(*files: str) -> dict[str, str]:
+    """The hash of each of these files that is not as released, whether or not git has it."""
+    found = {file: _hash((_ROOT / file).read_text(encoding="utf-8")) for file in files}
+    return {file: digest for file, digest in found.items() if digest != _HASHES[file]}
 
 
 def _file(module: ModuleType) -> str:

@@ -61,7 +61,8 @@ def forecast(
             ready + 0.7 * left / sample,
             len(plan.prompts or ()) or math.inf,
         )
-        steps = (left - max(0, samples - ready) * sample - plan.reserve(seconds)) / step
+        reserve = plan.reserve(seconds) + plan._exam_seconds
+        steps = (left - max(0, samples - ready) * sample - reserve) / step
         return int(max(0, samples)), int(max(0, steps))
 
     def hopeful(samples: int, steps: int) -> bool:

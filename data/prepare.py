@@ -31,9 +31,13 @@ CPU_BATCH, GPU_BATCH = 128, 1024
 CPU_BATCH_BYTES = 3 * 2**30  # for a batch's cache and features; a GPU gives half its free memory
 
 
+def _file_hash(path: Path) -> bytes:
+    return _hash_once(path.absolute(), path.stat().st_ino, path.stat().st_mtime_ns)
+
+
 @functools.cache
-def _file_hash(path: Path, *version: int) -> bytes:
-    """Weights are gigabytes, and the forecast and each lot ask again."""
+def _hash_once(path: Path, *version: int) -> bytes:
+    """Weights are gigabytes, and the forecast, each lot and the exam ask again."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 
@@ -75,7 +79,7 @@ class Source:
         folder = self.chat.folder
         weights = sorted({path for path, _ in read_index(folder).values()})
         paths = (*weights, folder / "tokenizer.json", *sorted(folder.glob("adapter_*")))
-        return b"".join(_file_hash(p, p.stat().st_ino, p.stat().st_mtime_ns) for p in paths)
+        return b"".join(map(_file_hash, paths))
 
     def finished(self, shard: Shard, start: int) -> bool:
         """Whether no deadline cut its responses short. If one did, no other run uses it."""

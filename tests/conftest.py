@@ -15,6 +15,7 @@ import held_out
 import sample
 import train
 from checkpoint import DEFAULT_TARGET, find_folder
+from data import _exam
 from errors import UserError, run
 
 
@@ -32,6 +33,8 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.setattr(calibrate, name, least)
     for name in ("QUICK_TOKENS", "FINAL_TOKENS"):  # a test of what a run reports asks for `reports`
         monkeypatch.setattr(held_out, name, 2)
+    monkeypatch.setattr(_exam, "PROMPTS", 2)
+    monkeypatch.setattr(_exam, "TOKENS", 3)
     torch.set_num_threads(1)
     torch.manual_seed(0)
 

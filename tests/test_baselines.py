@@ -374,6 +374,10 @@ def test_the_comparison_goes_on_where_it_was(monkeypatch, capsys):
         ("DFlare", 2, 1),
     ]
     assert [row["drafts"] for row in rows[5:]] == [1, 3] * 3
+    folders = [w[-3].removeprefix("--out=") for w in (runs[1], *runs[3:])]
+    compare.main([*words, "--max-new-tokens=4", "--json", "--drafters", *folders])
+    again = json_lines(capsys.readouterr().out)
+    assert len(runs) == 5 and [r["tau"] for r in again[2:5]] == [r["tau"] for r in rows[2:5]]
     assert "| DFlare " in compare.table(rows[:5]) and len(list(Path("out/data").iterdir())) == 1
 
 

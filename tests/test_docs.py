@@ -34,10 +34,11 @@ FLAGS |= {"ablate": AblateFlags, "figures": FigureFlags, "compare": CompareFlags
 
 def test_every_command_parses():
     before = r"python |python -m baselines\.|nanodflash |node \d+ "
-    commands = re.findall(rf"(?:{before})({'|'.join(FLAGS)})(?:\.py)?\b([^`\n>]*)", TEXT)
+    commands = re.findall(rf"(?:{before})({'|'.join(FLAGS)})(?:\.py)?\b([^`\n>;]*)", TEXT)
     assert {name for name, _ in commands} == FLAGS.keys()
     for name, arguments in commands:
-        arguments = arguments.replace("--help", "").replace("$temperature", "1")
+        arguments = arguments.replace("--help", "")
+        arguments = re.sub(r"\$(temperature|s)\b", "1", arguments)
         parse(FLAGS[name], None, shlex.split(arguments, comments=True))
 
 

@@ -295,7 +295,7 @@ def test_the_hashes_are_the_same_on_every_python(version):
     found = [*Path.home().glob(f".pyenv/versions/{version}.*/bin/python")]
     if not (python := next(iter(found), shutil.which(f"python{version}"))):
         pytest.skip(f"there is no Python {version}")
-    program = "from __future__ import annotations\nimport ast, hashlib, re, sys\n"
+    program = "from __future__ import annotations\nimport ast, functools, hashlib, re, sys\n"
     program += inspect.getsource(_guard._syntax) + inspect.getsource(_guard._hash)
     program += "print(*(_hash(open(f, encoding='utf-8').read()) for f in sys.argv[1:]))"
     files = [ROOT / name for name in _guard._HASHES]

@@ -16,7 +16,9 @@ PAGE = (ROOT / "docs/hacking.md").read_text(encoding="utf-8")
 # One process for it all, since each import of torch takes seconds.
 DRIVER = """
 import contextlib, functools, json, shlex, sys
-import bench, calibrate, held_out, sample, train
+import ablate, bench, calibrate, held_out, sample, train
+from data import _exam
+_exam.PROMPTS, _exam.TOKENS = 2, 3
 held_out.FINAL_TOKENS, calibrate.SECONDS, calibrate.FEWEST = 2, 0, 1
 target, drafter, examples, commands = json.loads(sys.argv[1])
 sample.load = functools.partial(sample.load, target, drafter, device="cpu")
@@ -35,7 +37,7 @@ def blocks(kind, text=PAGE):
 
 def test_each_experiment_is_at_most_two_edits_and_fifteen_lines():
     edits = [found for section in PAGE.split("\n## ") if (found := blocks("diff", section))]
-    assert len(edits) == 3
+    assert len(edits) == 4
     assert all(
         len(found) <= 2 and len(re.findall(r"\n\+(?!\+)", "".join(found))) <= 15 for found in edits
     )
@@ -53,11 +55,17 @@ def test_the_page_works(real, request):
         assert Path(name).read_text(encoding="utf-8").count(place) == 1
         subprocess.run(["git", "apply"], input=diff.encode(), check=True)
 
-    training, sampling, benchmark = re.findall(r"(?m)^python (.*)", "".join(blocks("sh")))
+    comparing, training, sampling, benchmark = re.findall(
+        r"(?m)^python (.*)", "".join(blocks("sh"))
+    )
     short = " --json --max-new-tokens 6"
-    commands = {
-        "trained": training + " --steps 2 --samples 3 --batch 1 --anchors 4 --response-tokens 8"
-        " --length 64 --evaluations 1",
+    small = " --steps 2 --samples 3 --batch 1 --anchors 4 --response-tokens 8 --length 64"
+    small += " --evaluations 1"
+    seeds = [] if real else re.findall(r"do python (.*); done", PAGE)
+    commands = {f"seed-{i}": line.replace("$s", "0") + small for i, line in enumerate(seeds)}
+    commands |= {} if real else {"compared": comparing}
+    commands |= {
+        "trained": training + small,
         "repeat": sampling + short,
         "variant": sampling.replace("--proposer repeat", "--tree-size 4") + short,
         "bench": benchmark + short + " --limit 1",
@@ -72,6 +80,7 @@ def test_the_page_works(real, request):
         return json_lines(Path(name).read_text(encoding="utf-8"))
 
     assert "drafter out/channels" in done.stderr
+    assert real or "no clear difference" in Path("compared").read_text(encoding="utf-8")
     assert read("repeat")[0]["token_ids"] == read("variant")[0]["token_ids"]
     assert [(row["method"], row["identical"]) for row in read("bench")][1] == ("repeat", 1)
     first = read("out/channels/log.jsonl")[0]

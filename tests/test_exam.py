@@ -1,0 +1,255 @@
+"""Did it help? The exam, what a run remembers of its code, and the comparison's statistics."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    REFERENCE,
+    ROOT,
+    TINY,
+    edit_json,
+    json_lines,
+    same_tensors,
+    tiny_drafter,
+    tiny_target,
+    weights,
+)
+from torch import nn
+
+import checkpoint
+import drafter
+import figures
+from cpu import _guard
+from data import _exam
+from drafter import Drafter
+from files import read_json
+from measure import measure
+from replay import replay
+from sample import load
+from speculative import Proposer
+
+TEXTS = (ROOT / "data/exam.txt").read_text(encoding="utf-8").splitlines()
+SHORT = ("--prompt", "Hi", "--max-new-tokens", 2, "--paper")
+
+
+@pytest.fixture
+def longer(monkeypatch):
+    monkeypatch.setattr(_exam, "PROMPTS", 4)
+    monkeypatch.setattr(_exam, "TOKENS", 16)
+
+
+def simulated(mean, seeds, hardness, seed_noise):
+    """Exams of 64 tokens a prompt. Prompts differ by 20%, and a seed's luck on one by 8%."""
+    noise = seed_noise * torch.randn(seeds, 1) + 0.08 * torch.randn(seeds, 64)
+    rounds = (63 / (mean * (hardness + noise).exp())).round()
+    return [{"tokens": [63] * 64, "rounds": row} for row in rounds.tolist()]
+
+
+@pytest.mark.parametrize("seeds, seed_noise", [(3, 0.015), (3, 0.05), (5, 0.003), (1, 0)])
+def test_one_verdict_in_twenty_on_equal_drafters_is_wrong(seeds, seed_noise):
+    wrong = missed = 0
+    truth = 1.7 / torch.tensor((0.2**2 + 0.08**2) / 2).exp()
+    for _ in range(600):
+        hardness = 0.2 * torch.randn(64)
+        groups = [simulated(1.7, seeds, hardness, seed_noise) for _ in range(2)]
+        low, high = _exam.estimate(*groups)[1]
+        wrong += not low <= 0 <= high
+        low, high = _exam.estimate(groups[0])[1]
+        missed += not low <= truth <= high
+    assert 0.02 < wrong / 600 < 0.08 and 0.02 < missed / 600 < 0.08
+
+
+def test_a_gain_of_five_percent_is_found_with_three_seeds():
+    found = 0
+    for _ in range(200):
+        hardness = 0.2 * torch.randn(64)
+        groups = [simulated(mean, 3, hardness, 0.01) for mean in (1.7, 1.7 * 1.05)]
+        found += _exam.estimate(*groups)[1][0] > 0
+    assert found > 0.85 * 200
+
+
+def test_students_t_is_that_of_the_tables():
+    found = [_exam._student(freedom) for freedom in (1, 2, 4, 63)]
+    assert found == pytest.approx([12.706, 4.303, 2.776, 1.998], rel=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["dflash", "eagle3"])
+def test_the_exam_has_the_rounds_of_real_decoding(kind, longer):
+    folder = REFERENCE / kind if kind == "dflash" else ROOT / "tests/released/e1ab0c2/run/eagle3"
+    model = load(REFERENCE / "target", folder, paper=True, device="cpu", max_new_tokens=16)
+    real = [measure(model.rounds(model.encode(text))).accepted for text in TEXTS]
+    exam = _exam.sit(model.decoder.proposer, model.setup.chat, 64)
+    found = zip(exam["tokens"], exam["rounds"], strict=True)
+    assert sorted(found) == sorted((sum(gains), len(gains)) for gains in real)
+    assert len({*TEXTS}) == 64 and sum(exam["tokens"]) > sum(exam["rounds"])
+
+
+def test_a_mask_that_leaks_finds_nothing_to_see_in_a_replay(monkeypatch):
+    monkeypatch.setattr(drafter, "sees", lambda anchor, query, key, S, B: anchor + query + key >= 0)
+    blocks, proposer = [], Proposer(target := tiny_target(), tiny_drafter(target))
+    proposer.drafter.register_forward_hook(lambda _, x, y: blocks.append(y))
+    features = torch.randn(2, 6, 2, 16).double()
+    features[1, :4] = features[0, :4]
+    for each in features:
+        replay(proposer, torch.arange(6), each, 4)
+    assert blocks[0].equal(blocks[1])
+
+
+def test_a_run_ends_with_the_exam_which_changes_nothing_that_it_learns(cli, longer):
+    out = cli("train", *TINY, "--steps", 4, "--out", "sat").out
+    cli("train", *TINY, "--steps", 4, "--out", "skipped", "--exam", 0, "--evaluations", 1)
+    assert same_tensors(weights("sat", "state.tensors"), weights("skipped", "state.tensors"))
+    exam, log = (
+        read_json(Path("sat/exam.json")),
+        json_lines(Path("sat/log.jsonl").read_text("utf-8")),
+    )
+    tau = sum(exam["tokens"]) / sum(exam["rounds"])
+    assert f"τ {tau:.3f} (95%" in out and log[-1]["exam_tau"] == pytest.approx(tau)
+    assert len(exam["rounds"]) == 4 and not Path("skipped/exam.json").exists()
+    losses = [line["held_out_loss"] for line in log]
+    assert losses[0] > losses[-1] == losses[-2] and f"held-out loss {losses[-1]:.2f}" in out
+    assert len([*Path("cache/exams").iterdir()]) == len([*Path("out/data").iterdir()]) == 1
+
+
+def test_the_held_out_loss_shows_overfitting(cli):
+    cli("train", *TINY, "--samples", 2, "--batch", 1, "--steps", 60, "--lr", 0.01, "--paper")
+    last = json_lines(Path("out/dflare/log.jsonl").read_text(encoding="utf-8"))[-2]
+    assert last["held_out_loss"] > last["loss"] + 1
+
+
+def compared(cli, *names):
+    done = cli("ablate", "--json", "--compare", *names)
+    return json_lines(done.out), done.err
+
+
+def test_the_comparison(cli, folder, longer):
+    for seed in range(2):
+        cli("train", *TINY, "--steps", 1, "--seed", seed, "--out", f"barely/{seed}")
+    cli("train", *TINY, "--steps", 1, "--out", "again")
+    cli("train", *TINY, "--steps", 2, "--taps", 0, "--out", "blind")
+    before = sorted(folder.rglob("*"))
+    (barely, good), err = compared(cli, "barely", folder / "dflare")
+    assert barely["seeds"] == 2 and barely["tau"] < 1.2 and "difference" not in barely
+    assert good["difference"] == pytest.approx(good["tau"] - barely["tau"])
+    assert good["verdict"] == "better" and 0 < good["difference_interval"][0] < good["difference"]
+    assert "sits it now" in err and "not counted" in err and before == sorted(folder.rglob("*"))
+
+    (_, again, blind), err = compared(cli, "barely/0", "again", "blind")
+    assert (again["difference"], again["difference_interval"], again["differs"]) == (0, [0, 0], {})
+    assert blind["differs"] == {"--taps": "9 against 0", "steps": "1 against 2"}
+    assert err.count("unequal steps") == 1 and "sits" not in err
+    out = cli("ablate", "--compare", "barely", "again", "--plot", "curves.png").out
+    assert "no clear difference" in out and Path("curves.png").stat().st_size > 5000
+
+    shutil.copy("blind/exam.json", "again")  # of other weights
+    assert "sits it now" in compared(cli, "barely", "again")[1]
+    for changes, cause in (
+        ({"target": "0"}, "another target"),
+        ({"answers": [1, 2, 3, 4]}, "another exam"),
+        (dict.fromkeys(("answers", "tokens", "rounds"), [1]), "another exam"),
+        ({"tokens": [1]}, "damaged"),
+        ({"version": 2}, "Upgrade"),
+    ):
+        shutil.copy("barely/1/exam.json", "saved")
+        edit_json(Path("barely/1/exam.json"), **changes)
+        assert cause in cli("ablate", "--compare", "blind", "barely", ok=False).err
+        shutil.copy("saved", "barely/1/exam.json")
+    assert "holds no drafter" in cli("ablate", "--compare", "barely", "cache", ok=False).err
+
+
+def test_a_drafter_without_features_reads_the_embeddings(cli):
+    cli("train", *TINY, "--steps", 2, "--taps", 0)
+    model = load(device="cpu", paper=True)
+    ids, target = torch.tensor([[5, 6]]), model.target
+    features = target(ids, torch.arange(2), torch.ones(2, 2) > 0, None, model.drafter.config.taps)[
+        1
+    ]
+    assert features.equal(target.embed_tokens(ids)[:, :, None]) and model.generate(
+        "Hi", max_new_tokens=3
+    )
+
+
+@pytest.mark.parametrize("git", ["committed", "uncommitted", "absent"])
+def test_a_run_remembers_its_code(cli, monkeypatch, git):
+    def run_git(*words):
+        return subprocess.check_output(
+            ["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], cwd="clone", text=True
+        )
+
+    for file in (*_guard._HASHES, "cpu/_guard.py"):
+        Path("clone", file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / file, Path("clone", file))
+    if git != "absent":
+        run_git("init", "-q"), run_git("add", "."), run_git("commit", "-qm", "release")
+    cli("train", *TINY, "--steps", 1, "--out", "base")
+    with monkeypatch.context() as patch:
+        patch.setattr(_guard, "_ROOT", Path("clone"))
+        source = Path("clone/drafter.py").read_text(encoding="utf-8")
+        Path("clone/drafter.py").write_text(
+            source.replace("key < anchor", "key < anchor - 1"), encoding="utf-8"
+        )
+        if git == "committed":
+            run_git("commit", "-qam", "mine")
+        cli("train", *TINY, "--steps", 1, "--out", "mine")
+        assert "warning" not in cli("sample", "--drafter", "mine", *SHORT).err
+        assert "another drafter.py" in cli("sample", "--drafter", "base", *SHORT).err
+        assert "checkout's edits to drafter.py" in compared(cli, "base", REFERENCE / "dflash")[1]
+    base, mine = (read_json(Path(name, "code.json")) for name in ("base", "mine"))
+    assert (
+        base["edits"] == {} and [*mine["edits"]] == ["drafter.py"] and base["hash"] != mine["hash"]
+    )
+    assert mine["commit"] == (None if git == "absent" else run_git("rev-parse", "HEAD").strip())
+    added = re.findall(r"(?m)^\+ .*", mine["diff"])
+    assert "+    before_anchor = key < anchor - 1" in added and (len(added) == 1) == (
+        git != "absent"
+    )
+    assert "mine/code.json has its diff" in cli("sample", "--drafter", "mine", *SHORT).err
+    assert compared(cli, "base", "mine")[0][1]["differs"] == {"code": "drafter.py"}
+    edit_json(Path("base/code.json"), hash="of an older release")
+    assert "warning" not in cli("sample", "--drafter", "base", *SHORT).err
+
+
+def test_the_released_hashes_are_those_of_todays_files():
+    assert checkpoint._code()["edits"] == {}
+
+
+def test_no_hidden_rule_decides_how_an_added_module_learns(cli, monkeypatch):
+    build, fuse, starts = Drafter.__init__, Drafter.fuse, []
+
+    def with_more(self, config):
+        build(self, config)
+        self.gate, self.fusion_gate, self.idle = (nn.Linear(64, 64, bias=False) for _ in range(3))
+        nn.init.zeros_(self.gate.weight), nn.init.zeros_(self.layers[0].mlp.down_proj.weight)
+
+    def gated(self, features):
+        starts.append(float(self.gate.weight.detach().abs().max()))
+        return [z + self.gate(z) + self.fusion_gate(z) for z in fuse(self, features)]
+
+    monkeypatch.setattr(Drafter, "__init__", with_more)
+    monkeypatch.setattr(Drafter, "fuse", gated)
+    err = cli("train", *TINY, "--steps", 3, "--lr", 0.002).err
+    assert starts[0] == 0 < starts[-1]
+    assert re.findall(r"(?m)(?:drafter\.\S+ is new|warning: the|optimizer).*$", err) == [
+        "optimizer.initialise replaces the start that layers.0.mlp.down_proj was given",
+        "drafter.gate.weight is new: it gets Muon, at a peak rate of 0.002",
+        "drafter.fusion_gate.weight is new: it gets AdamW, at a peak rate of 0.02",
+        "warning: the loss does not use drafter.idle.weight, so it will not learn",
+    ]
+    assert "at step 3" in cli("train", "--resume", "--steps", 4).err
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dflare", "eagle3"])
+def test_an_unedited_run_has_nothing_to_explain(cli, kind):
+    err = cli("train", *TINY, "--steps", 1, "--drafter", kind).err
+    assert not re.search("is new|warning|replaces", err)
+
+
+def test_a_drafters_pictures_are_its_own_and_leave_the_manuals(cli):
+    cli("train", *TINY, "--steps", 1)
+    figures.main(["--drafter", "out/dflare"])
+    assert {path.name for path in Path("out/figures").iterdir()} == {"training.png", "fusion.png"}
+    assert not Path("docs").exists()
