@@ -6,10 +6,11 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
 
 from errors import UserError, first_line, note
 from files import read_json, read_text
@@ -31,6 +32,30 @@ class Prompt:
 
 def raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+class _Dict:
+    """A template from the hub is a stranger's program. It gets no class to reach Python by."""
+
+    def __call__(self, /, *pairs: Any, **values: Any) -> dict[Any, Any]:
+        return dict(*pairs, **values)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+class _Namespace(Namespace):
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):  # Python would take it for one of its own methods
+            raise SecurityError(f"a namespace may not have the name {name}")
+        super().__setitem__(name, value)
+
+
+def _namespace(*pairs: Any, **values: Any) -> Namespace:
+    made = _Namespace()
+    for name, value in dict(*pairs, **values).items():
+        made[name] = value
+    return made
 
 
 class Chat:
@@ -56,6 +81,8 @@ class Chat:
         if isinstance(source, list):
             named = {t.get("name"): t.get("template") for t in source if isinstance(t, dict)}
             source = named.get("default")
+        if (path := folder / "additional_chat_templates/tool_use.jinja").exists():
+            named["tool_use"] = read_text(path)
         self.tool_source = None if raw else named.get("tool_use", source)
         self.source = None if raw else source
         if system is not None and not self.source:
@@ -67,6 +94,7 @@ class Chat:
         )
         jinja.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
         jinja.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
+        jinja.globals.update(dict=_Dict(), namespace=_namespace)
 
         def compiled(text: str | None) -> Template | None:
             # {% generation %} marks the assistant's tokens for a loss, and changes no text.
@@ -81,6 +109,27 @@ class Chat:
             raise UserError(
                 f"{folder}: the chat template is broken ({first_line(error)}). Restore it."
             ) from None
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a loaded model cannot be pickled. Call `load` in each process.")
+
+    @functools.cached_property
+    def _thinks(self) -> bool:
+        """By the prompt as it is rendered, since a template need not obey --thinking."""
+        given = {"messages": Prompt.of("x").messages, "add_generation_prompt": True, **self.names}
+        try:
+            off, on = (
+                cast(Template, self.template).render(given, enable_thinking=x)
+                for x in (False, True)
+            )
+        except Exception:  # there is no template, or `render` will tell what is wrong with it
+            return self.thinking
+        always = bool(re.search(r"<[^<>/]*think[^<>/]*>\s*$", off))
+        if always and not self.thinking:
+            note("this model always thinks: its template opens the block, whatever the flags")
+        elif self.thinking and on == off and not always:
+            note("this model's template does not read --thinking, and leaves thinking off")
+        return always or (self.thinking and on != off)
 
     def render(self, prompt: Prompt) -> tuple[str, str]:
         """The prompt as text, and the character that shields special tokens typed into it."""

@@ -2,13 +2,16 @@
 
 import contextlib
 import difflib
+import glob
 import hashlib
 import logging
+import os
 import re
+import shutil
 import subprocess
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import partialmethod
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +35,7 @@ from configs import (
 )
 from cpu import _guard
 from drafter import Drafter, DrafterConfig
-from errors import UserError, first_line, note
+from errors import _ALIASES, UserError, first_line, note
 from extras import Extras
 from files import (
     Writer,
@@ -43,6 +46,7 @@ from files import (
     read_tensors,
     read_text,
     tensor_file,
+    write_files,
 )
 from flags import MAX_BLOCK
 from model import Target, TargetConfig
@@ -51,6 +55,7 @@ from tokenizer import Tokenizer, _tokenizer_config
 from weights import (
     _lora_config,
     _read_lora,
+    _weight_files,
     check_shapes,
     fill,
     in_dtype,
@@ -63,12 +68,13 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUNDLED = Path(__file__).parent / "bundled"  # a drafter for it
 VERSION = 1
 EXTRAS = "extras.tensors"  # safetensors, by another name: vLLM loads every *.safetensors it finds
-_CODE = "code.json"
+_CODE, _NAMED_TEMPLATES = "code.json", "additional_chat_templates/*.jinja"
+_EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 _CONFIGS: tuple[str, ...] = ("config.json", "generation_config.json", "adapter_config.json")
 _CONFIGS += ("mask_embedding.pt", "tokenizer.json", "tokenizer_config.json")
-_CONFIGS += ("special_tokens_map.json",)
-HUB_FILES: tuple[str, ...] = (*_CONFIGS, "chat_template.jinja", "model.safetensors.index.json")
-HUB_FILES += ("model*.safetensors", "adapter_model.safetensors", EXTRAS)
+_CONFIGS += ("special_tokens_map.json", "model.safetensors.index.json")
+HUB_FILES: tuple[str, ...] = (*_CONFIGS, "chat_template.jinja", _NAMED_TEMPLATES)
+HUB_FILES += ("model*.safetensors", "adapter_model.safetensors", EXTRAS, _CODE)
 _OFFICIAL = re.compile(  # the names of the authors' tensors
     r"layer_fusion_weights|(fc|(hidden_)?norm|layers\.\d+\.((input|post_attention)_layernorm"
     r"|mlp\.(gate|up|down)_proj|self_attn\.([qkvo]_proj|[qk]_norm|[kv]_proj_target)))\.weight"
@@ -98,31 +104,39 @@ def _kind(folder: Path) -> str:
     DFlare is known by its tensors, or by its name until they have arrived. A variant's config says
     what it is, and overrules both.
     """
-    config = Config(folder / "config.json")
-    if not config.values.keys() & _BLOCK_KEYS:
-        return "eagle3" if _is_drafter(config) else "model"
-    flare = "DFlare" in str(config.get("architectures"))
+    config, index = Config(folder / "config.json"), {}
     with contextlib.suppress(UserError):  # damage is for the loader to report
-        flare = "layer_fusion_weights" in read_index(folder)
+        index = read_index(folder)
+    name = str(config.get("architectures")).lower()
+    if "eagle3" in name or not config.values.keys() & _BLOCK_KEYS:
+        return "eagle3" if _is_drafter(config) or "fc.weight" in index else "model"
+    flare = "layer_fusion_weights" in index if index else "dflare" in name
     return "dflare" if config.section("nanodflash_variant").get("flare", flare) else "dflash"
 
 
-def _cached(name: str) -> Path | None:
+def _receipt(snapshot: Path) -> Path:
+    """Lists the files of a download of ours that finished."""
+    return cache_folder() / "downloads" / hashlib.sha256(bytes(snapshot)).hexdigest()[:16]
+
+
+def _cached(name: str, **revision: Any) -> Path | None:
     """A hub model that is on disk with every file that we read. The hub is not asked about it."""
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(UserError, ValueError):  # a download was cut short; a wrong name
-        if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-            folder = Path(config).parent
-            values, names = read_json(Path(config)), {path.name for path in folder.iterdir()}
-            if (kind := _kind(folder)) != "model":
-                needed = {EXTRAS} if "nanodflash" in values and kind != "eagle3" else set()
-            else:
-                needed = {"tokenizer.json", "tokenizer_config.json", "generation_config.json"}
-                if "chat_template" not in read_json(folder / "tokenizer_config.json"):
-                    needed.add("chat_template.jinja")
-            needed |= {"adapter_model.safetensors"} if "adapter_config.json" in names else set()
-            return folder if needed <= names and read_index(folder) else None
+        for file in ("config.json", "adapter_config.json"):
+            if isinstance(config := try_to_load_from_cache(name, file, **revision), str):
+                folder = Path(config).parent
+                if _receipt(folder).exists():
+                    needed = {*read_json(_receipt(folder))}
+                else:  # another program fetched it, and may have left out what it had no use for
+                    needed = {"tokenizer.json", "generation_config.json"}
+                    needed |= {path.name for path in _weight_files(folder)}
+                    if "chat_template" not in read_json(folder / "tokenizer_config.json"):
+                        needed.add("chat_template.jinja")
+                    if not _weight_files(folder) or (folder / "adapter_config.json").exists():
+                        return None
+                return folder if all((folder / x).exists() for x in needed) else None
     return None
 
 
@@ -132,30 +146,49 @@ def find_folder(name: str) -> Path:
 
 
 def _with_base(folder: Path) -> Path:
-    """For an adapter that is alone, a folder of links to its files and to its base model's."""
-    if not (folder / "adapter_config.json").exists() or any(folder.glob("model*.safetensors")):
+    """For an adapter, a folder of links to its files and to those of the base that it names.
+    Weights that lie beside it may include it already, and so are the last resort."""
+    if not (folder / "adapter_config.json").exists() or str(folder) in _ALIASES:
         return folder
-    config = Config(folder / "adapter_config.json")
-    if not isinstance(name := config.get("base_model_name_or_path"), str):
-        config.wrong("base_model_name_or_path", "a hub name or a folder")
+    config, beside = _lora_config(folder), _weight_files(folder)
     try:
-        base = _fetch(name)
+        if not isinstance(name := config.get("base_model_name_or_path"), str):
+            config.wrong("base_model_name_or_path", "a hub name or a folder")
+        read_target_config(base := _fetch(name, config.get("revision")))
+        if base.resolve() == folder.resolve():
+            return folder
+        read_index(base)
     except UserError as error:
-        raise UserError(f"{config.path}, base_model_name_or_path: {error}") from None
-    files = {p.name: p.resolve() for p in (*base.iterdir(), *folder.iterdir()) if p.is_file()}
-    own_file = (folder / "chat_template.jinja").exists()
-    if "chat_template" in _tokenizer_config(folder) and not own_file:
-        files.pop("chat_template.jinja", None)  # the base's would overrule the adapter's
-    key = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:16]
-    links = cache_folder() / "adapters" / key
-    links.mkdir(parents=True, exist_ok=True)
-    for link, path in files.items():
-        with contextlib.suppress(FileExistsError):
-            (links / link).symlink_to(path)
+        cause = f"{config.path}: its base, {name}, cannot be loaded ({str(error).split('. ')[0]})."
+        if not beside:
+            fix = "Point base_model_name_or_path at the unquantised model's folder or hub name."
+            raise UserError(f"{cause} {fix}") from None
+        fix = "If they include it already, move adapter_config.json away."
+        note(f"warning: {cause} So the adapter is added to the weights beside it. {fix}")
+        base = folder
+    files: dict[str, Path] = {}
+    for place in (base, folder):
+        paths = filter(Path.is_file, (*place.iterdir(), *place.glob(_NAMED_TEMPLATES)))
+        wanted = (
+            p for p in paths if place is base or not (p in beside or p.match("model.safetensors*"))
+        )
+        if "chat_template" in _tokenizer_config(place):  # the base's would overrule the adapter's
+            files = {name: p for name, p in files.items() if p.suffix != ".jinja"}
+        files |= {str(path.relative_to(place)): path for path in wanted}
+    versions = sorted((name, p.resolve(), p.stat().st_mtime_ns) for name, p in files.items())
+    links = cache_folder() / "adapters" / hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
+    _ALIASES.update({str(links / name): str(path) for name, path in {"": folder, **files}.items()})
+    for name, path in files.items():
+        (link := links / name).parent.mkdir(parents=True, exist_ok=True)
+        for make in (os.symlink, os.link):  # Windows allows the first to few users
+            with contextlib.suppress(OSError):
+                make(path.resolve(), link)
+        if not link.exists():
+            write_files(link.parent, {link.name: partial(shutil.copyfile, path)})
     return links
 
 
-def _fetch(name: str) -> Path:
+def _fetch(name: str, revision: object = None) -> Path:
     path = Path(name).expanduser()
     if name and path.is_dir():
         return path
@@ -165,7 +198,8 @@ def _fetch(name: str) -> Path:
         raise UserError(
             f"{name!r} is not a folder. Give a model's folder, or a hub name (org/model)."
         )
-    if folder := _cached(name):
+    at: dict[str, Any] = {"revision": str(revision)} if revision else {}
+    if folder := _cached(name, **at):
         return folder
     from huggingface_hub import snapshot_download  # slow to import
     from huggingface_hub.utils import tqdm
@@ -176,7 +210,7 @@ def _fetch(name: str) -> Path:
 
     def download(files: tuple[str, ...]) -> Path:
         try:  # the bar shows only when there is something to wait for
-            return Path(snapshot_download(name, allow_patterns=list(files), tqdm_class=bar))
+            return Path(snapshot_download(name, allow_patterns=list(files), tqdm_class=bar, **at))
         except Exception as error:  # the hub's errors change with its HTTP client
             raise UserError(
                 f"{name} is not a folder, and the hub did not give it ({first_line(error)}). Check "
@@ -192,7 +226,11 @@ def _fetch(name: str) -> Path:
             read_drafter_config(folder, kind == "dflare")
     if (folder / "adapter_config.json").exists():
         _lora_config(folder)
-    return download(HUB_FILES)
+    folder = download((*HUB_FILES, *(glob.escape(path.name) for path in _weight_files(folder))))
+    sizes = {str(p.relative_to(folder)): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
+    with contextlib.suppress(UserError):  # a read-only home only means asking the hub again
+        write_files(_receipt(folder).parent, {_receipt(folder).name: json_file(sizes)})
+    return folder
 
 
 def lasting_name(name: str) -> str:
@@ -205,6 +243,10 @@ def lasting_name(name: str) -> str:
 def load_target(folder: Path, runtime: Runtime) -> Target:
     folder = _with_base(folder)
     config, index = read_target_config(folder), read_index(folder)
+    others = [name for name in index if not re.match(r"model\.|lm_head\.|[^.]*$", name)]
+    if 0 < len(others) < len(index) / 2:  # such as the value head of a policy
+        note(f"leaving out {others[0]} and its like, which are no part of the language model")
+        index = {name: index[name] for name in index if name not in others}
     lora, names = _read_lora(folder, index), {}
     if config.tied and "lm_head.weight" in index and "model.embed_tokens.weight" not in index:
         names = {"model.embed_tokens.weight": "lm_head.weight"}  # the one table, by its other name
@@ -346,14 +388,23 @@ def _eagle_files(drafter: Eagle3, origin: Origin, dtype: torch.dtype) -> dict[st
     values |= stack_json(config, str(dtype).removeprefix("torch."))
     ours = {"version": VERSION, **asdict(origin), "block_size": config.block}
     more = {"draft_vocab_size": len(ids), "tie_word_embeddings": False, "nanodflash": ours}
+    more[_EAGLE_TAPS] = [tap + 1 for tap in config.taps]
     return {"model.safetensors": tensor_file(tensors), "config.json": json_file(values | more)}
 
 
 def _read_eagle_config(folder: Path, target: TargetConfig) -> StepConfig:
     values = Config(folder / "config.json")
-    values.refuse_any({"eagle_config": ("a choice of taps", ())})
+    inner = Config(values.path, values.section("eagle_config"))
+    for each in (values, inner):
+        each._refuse_other_networks("draft_vocab_size", _EAGLE_TAPS)
     block = Config(values.path, values.section("nanodflash")).integer("block_size", 8, 2, MAX_BLOCK)
     config = eagle_config(target, block, **read_stack(values, None))
+    # At the top, vLLM counts the layers' inputs. In the section, SGLang counts outputs, as we do.
+    inputs = values.integers(_EAGLE_TAPS, max(2, target.layers), 1)
+    taps = {tuple(i - 1 for i in inputs), inner.integers(_EAGLE_TAPS, target.layers - 1)} - {()}
+    if len(taps) > 1 or any(len(each) != 3 for each in taps):
+        values.refuse(f"any choice of taps but one list of three ({_EAGLE_TAPS})")
+    config = replace(config, taps=taps.pop()) if taps else config
     if (config.width, config.vocab_size) != (target.width, target.vocab_size):
         raise UserError(f"{folder} drafts for another target. Pass its own as --target.")
     return config
@@ -361,16 +412,20 @@ def _read_eagle_config(folder: Path, target: TargetConfig) -> StepConfig:
 
 @torch.inference_mode(False)
 def _load_eagle(folder: Path, target: TargetConfig, like: Tensor) -> Eagle3:
-    config, index = _read_eagle_config(folder, target), read_index(folder)
-    ids = torch.empty(Config(folder / "config.json").integer("draft_vocab_size"), device="meta")
+    config, stored = _read_eagle_config(folder, target), read_index(folder)
+    names = {re.sub(r"^layers\.0\.", "midlayer.", name): name for name in stored}
+    index = {name: stored[names[name]] for name in names.keys() - {"embed_tokens.weight"}}
+    count = Config(folder / "config.json").integer("draft_vocab_size", config.vocab_size)
     with torch.device("meta"), _Uninitialised():
-        drafter = Eagle3(config, ids)
-    tables = {"d2t": ids, "t2d": ids.new_empty(config.vocab_size)}
+        drafter = Eagle3(config, torch.empty(count))
+        tables = {"d2t": torch.empty(count)} if "d2t" in index or count != config.vocab_size else {}
+        tables |= {"t2d": torch.empty(config.vocab_size)} if "t2d" in index else {}
     check_shapes(folder, index, stored_tensors(drafter, config) | tables)
-    ids = read_tensor(index, "d2t").long() + torch.arange(len(ids))
-    if not ids.equal(read_tensor(index, "t2d").nonzero()[:, 0]):
+    ids = torch.arange(count) + (read_tensor(index, "d2t").long() if "d2t" in index else 0)
+    marked = read_tensor(index, "t2d").nonzero()[:, 0] if "t2d" in index else ids.unique()
+    if not (ids.sort().values.equal(marked) and 0 <= marked[0] <= marked[-1] < config.vocab_size):
         raise UserError(f"{folder}: d2t and t2d name different tokens. Restore the folder.")
-    fill(drafter, config, "", index, like)
+    fill(drafter, config, "", index, like, read=lambda name, read: read(names[name]))
     drafter.vocabulary, drafter.scales = ids.to(like.device), like.new_ones(drafter.scales.shape)
     return drafter.eval()
 

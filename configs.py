@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,7 +23,6 @@ NOT_IMPLEMENTED: dict[str, tuple[str, tuple[object, ...]]] = {
     "hidden_act": ("an activation other than SiLU", ("silu",)),
     "attention_bias": ("a bias on every attention projection", (False,)),
     "mlp_bias": ("a bias in the MLP", (False,)),
-    "use_sliding_window": ("sliding-window attention", (False,)),
     "partial_rotary_factor": ("partial RoPE", (1,)),
     "rope_interleaved": ("interleaved RoPE", (False,)),
     "quantization_config": ("quantised weights", ()),
@@ -45,11 +45,30 @@ NOT_IMPLEMENTED_IN_DRAFTERS: dict[str, tuple[str, tuple[object, ...]]] = {
     "draft_vocab_size": ("a drafter with its own head", ()),
     "input_embedding_scale": ("scaled embeddings", (1,)),
     "output_multiplier": ("scaled logits", (1,)),
+    **dict.fromkeys(("is_neox_style", "rope_is_neox_style"), ("interleaved RoPE", (True,))),
+    **dict.fromkeys(
+        ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"),
+        ("another EAGLE network", (True,)),
+    ),
 }
+# Every trainer has keys of its own. One that is set, and speaks of the network, is refused unless
+# we obey it, or know that it only concerns training.
+_OF_THE_NETWORK = re.compile(
+    "layer|norm|rope|rotary|att(entio)?n|window|causal|bias|scal(e|ing)|softcap|conv_|head|embed"
+    "|hidden|proj|mask|taps?(_|$)|aux|residual|activation|expert|fc(_|$)|gat(e|ing)|parallel"
+)
+_UNDERSTOOD = re.compile(
+    r"_.*|nanodflash.*|output_(attentions|hidden_states)|.*(dropout|loss|_backend|_implementation).*"
+    "|(target_)?hidden_size|num_(hidden_layers|attention_heads|key_value_heads)|head_dim|layer_types"
+    "|rms_norm_eps|rope_(theta|scaling|parameters)|max_(position_embeddings|window_layers)"
+    "|(use_)?sliding_window|tie_word_embeddings|mask_token_id|(target|base)_model.*"
+)
 
 
 class Config:
     """The values of one config file, read with checks."""
+
+    _instead = "Choose another model."
 
     def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
         self.path, self.values = path, read_json(path) if values is None else values
@@ -59,7 +78,21 @@ class Config:
         raise UserError(f"{self.path}: {key} is {found}; it should be {expected}.")
 
     def refuse(self, what: str) -> NoReturn:
-        raise UserError(f"{self.path}: {what} is not implemented. Choose another model.")
+        raise UserError(f"{self.path}: {what} is not implemented. {self._instead}")
+
+    def _refuse_other_networks(self, *obeyed: str) -> None:
+        """The one rule for a drafter's keys: each is obeyed, is idle, or is refused by name."""
+        table = NOT_IMPLEMENTED | NOT_IMPLEMENTED_IN_DRAFTERS
+        self.refuse_any(
+            {key: table[key] for key in NOT_IMPLEMENTED_IN_DRAFTERS if key not in obeyed}
+        )
+        for key, value in self.values.items():
+            known = key in (*table, *obeyed) or _UNDERSTOOD.fullmatch(key)
+            if value and not known and _OF_THE_NETWORK.search(key.lower()):
+                raise UserError(
+                    f"{self.path}: {key} may ask for a network that is not implemented. If it "
+                    "changes nothing, delete the key; or else choose another drafter."
+                )
 
     def refuse_any(self, table: dict[str, tuple[str, tuple[object, ...]]]) -> None:
         for key, (what, harmless) in table.items():
@@ -109,6 +142,10 @@ def read_stack(config: Config, default_head_dim: int | None) -> dict[str, Any]:
     layer_types = config.get("layer_types", [])
     if not isinstance(layer_types, list) or any(t != "full_attention" for t in layer_types):
         config.refuse("sliding-window or other partial attention (layer_types)")
+    layers = config.integer("num_hidden_layers", high=MAX_LAYERS)
+    declared = config.flag("use_sliding_window") and config.values.get("sliding_window", True)
+    if declared and not layer_types and config.integer("max_window_layers", 28, 0) < layers:
+        config.refuse("sliding-window attention (use_sliding_window)")  # from that layer on
     scaling: Llama3Scaling | YarnScaling | None = None
     context = config.integer("max_position_embeddings", high=2**31)
     theta = rope.number("rope_theta", 10000)
@@ -139,7 +176,7 @@ def read_stack(config: Config, default_head_dim: int | None) -> dict[str, Any]:
         "vocab_size": config.integer("vocab_size"),
         "width": width,
         "mlp_width": config.integer("intermediate_size"),
-        "layers": config.integer("num_hidden_layers", high=MAX_LAYERS),
+        "layers": layers,
         "heads": heads,
         "kv_heads": kv_heads,
         "head_dim": head_dim,
@@ -167,14 +204,15 @@ def _recommended(folder: Path) -> dict[str, float]:
     """The sampling settings in a folder's generation_config.json, by the names of our flags."""
     values = read_json(path) if (path := folder / "generation_config.json").exists() else {}
     names = ["temperature", "top_k", "top_p", "min_p"] * (values.get("do_sample") is True)
-    values = {"temperature": 1.0} | values
+    values = {"temperature": 1.0, "top_k": 50} | values  # transformers' defaults
     names.append("repetition_penalty")
     return {name: values[name] for name in names if type(values.get(name)) in (int, float)}
 
 
 def _is_drafter(config: Config) -> bool:
     """Of whatever kind: `checkpoint._kind` tells which."""
-    return bool(config.values.keys() & {*_BLOCK_KEYS, "draft_vocab_size"})
+    named = "eagle3" in str(config.get("architectures")).lower()
+    return named or bool(config.values.keys() & {*_BLOCK_KEYS, "draft_vocab_size"})
 
 
 def read_target_config(folder: Path) -> TargetConfig:
@@ -212,6 +250,7 @@ def drafter_values(folder: Path) -> Config:
             f"{folder} is no DFlash or DFlare drafter: its config has no target_layer_ids. "
             "If it is a language model, pass it as --target."
         )
+    config._refuse_other_networks("target_layer_ids", "num_target_layers")
     return config
 
 

@@ -45,6 +45,16 @@ def _compiles(runtime: Runtime, target: TargetConfig) -> bool:
     return runtime.device.type != "cpu" or target.layers <= 8
 
 
+class _Watch(_Snapshot):
+    """Asked once a text, it can afford to read the gains, where `.data` leaves no trace."""
+
+    def read(self) -> list[object]:
+        gains = (
+            p.detach().float().cpu().numpy().tobytes() for p in self.parameters if p.dim() == 1
+        )
+        return [*super().read(), *gains]
+
+
 class _Way(NamedTuple):
     chain: Any  # the proposers for a class of drafter
     tree: Any
@@ -89,7 +99,7 @@ class Engine:
             large = (p for p in module.parameters() if p.numel() >= SMALLEST)  # packing copies them
             shared = {id(p): torch.nn.Parameter(p.detach(), False) for p in large}
             self.runtime.tune(twin := copy.deepcopy(module, shared).requires_grad_(False))
-            self.copies[module] = twin, _Snapshot(module)
+            self.copies[module] = twin, _Watch(module)
         return self.copies[module][0]
 
     def hooked(self) -> bool:
@@ -257,7 +267,7 @@ def _choose(
 def _watch(engine: Engine, decoder: Decoder) -> _Snapshot:
     """All that a decoder and its caches were made from."""
     drafters = engine.drafter, getattr(decoder.proposer, "drafter", None)  # and its tuned copy
-    return _Snapshot(engine.target, *drafters, type(decoder.proposer), *_EAGLE)
+    return _Watch(engine.target, *drafters, type(decoder.proposer), *_EAGLE)
 
 
 def _parts(decoder: Decoder) -> list[object]:

@@ -10,9 +10,20 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+_ALIASES: dict[str, str] = {}  # links in our cache, and the user's files that they stand for
+
+
+def _as_given(text: object) -> object:
+    for link in sorted(_ALIASES, key=len, reverse=True) if isinstance(text, str) else ():
+        text = str(text).replace(link, _ALIASES[link])
+    return text
+
 
 class UserError(Exception):
     """Something that the user can put right. The message says what, and how."""
+
+    def __init__(self, *message: object) -> None:
+        super().__init__(*map(_as_given, message))
 
 
 def harmless(text: str) -> str:
@@ -86,8 +97,8 @@ def run(main: Callable[[], object]) -> None:
         where = f"{error.filename}: " if error.filename else ""
         message = f"{where}{error.strerror or first_line(error)}. Check the path, rights and space."
     except (MemoryError, RuntimeError) as error:
-        full = re.search("can't allocate memory|out of memory", str(error))  # a CPU's; a GPU's
+        full = re.search("(can't allocate|not enough|out of) memory", str(error))
         if not (full or isinstance(error, MemoryError)):
             raise
         message = f"out of memory. {vars(error).get('advice', less)}"
-    sys.exit("error: " + harmless(" ".join(message.splitlines())))
+    sys.exit("error: " + harmless(" ".join(str(_as_given(message)).splitlines())))

@@ -7,7 +7,8 @@ import argparse
 import atexit
 import gc
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
@@ -60,9 +61,23 @@ COUNT, COUNT_OR_ZERO, POSITIVE = number(int, 1), number(int, 0), number(float, 0
 
 
 def _some_text(text: str) -> str:
-    if not text:
+    if text == "":
         raise argparse.ArgumentTypeError("the text is empty")
+    if not isinstance(text, str) or re.search("[\ud800-\udc7f\udd00-\udfff]", text):
+        raise argparse.ArgumentTypeError(f"{text!a:.40} is not text, or not valid Unicode")
     return text
+
+
+class _Gather(argparse.Action):
+    """A flag that is given again adds to its value, which then becomes a list."""
+
+    def __call__(self, parser: Any, given: Any, value: Any, option: Any = None) -> None:
+        before = getattr(given, self.dest, None)
+        setattr(given, self.dest, value if before is None else [*_each(before), *_each(value)])
+
+
+def _each(value: str | Sequence[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else [*(value or ())]
 
 
 class Parser(argparse.ArgumentParser):
@@ -76,6 +91,8 @@ def parse(kind: type[Flags], description: str | None, argv: Sequence[str] | None
     options = [option for option in fields(cast(Any, kind)) if option.metadata]
     for option in sorted(options, key=lambda f: f.name not in vars(kind)):  # its own first
         how = {"default": argparse.SUPPRESS, **option.metadata}
+        if option.name in ("prompt", "prompts"):  # for any other flag, the last value wins
+            how |= {"action": _Gather, "help": how["help"] + "; may be repeated"}
         dashes = "--no-" if option.default is True else "--"
         parser.add_argument(dashes + option.name.replace("_", "-"), dest=option.name, **how)
     given = vars(parser.parse_args(argv))
@@ -102,7 +119,8 @@ def _with_keywords(flags: Flags, keywords: dict[str, Any], allowed: Sequence[str
         if value is not None and "type" in how:
             try:
                 if how.get("action") == "append":
-                    value = [how["type"](x) for x in ([value] if isinstance(value, str) else value)]
+                    several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+                    value = [how["type"](x) for x in (value if several else [value])]
                 else:
                     value = how["type"](str(value).removeprefix("torch." * (name == "dtype")))
             except argparse.ArgumentTypeError as error:
@@ -119,7 +137,7 @@ class CommonFlags:
     system: str | None = flag(None, "a system message", metavar="TEXT")
     thinking: bool = flag(False, "let a model that can think do so")
     raw: bool = flag(False, "no chat template; special tokens in the text are read as such")
-    device: str | None = flag(None, "cpu, cuda, cuda:N or mps (default: the best here)")
+    device: str | None = flag(None, "cpu, cuda, cuda:N or mps (default: cuda, or else cpu)")
     dtype: str | None = flag(None, "(default: bfloat16 where native, else float32)", choices=DTYPES)
     compile: bool = flag(False, "torch.compile; with CUDA graphs when decoding on a GPU")
     seed: int = flag(0, "fixes every random draw", number(int, 0, 2**63 - 1))
@@ -158,7 +176,7 @@ class DecodingFlags(CommonFlags):
         0.0, "sample from those at least P times as likely as the best", number(float, 0, 1)
     )
     repetition_penalty: float = flag(
-        1.0, "divides the logits of tokens in the text so far", number(float, 0, 1000, True)
+        1.0, "divides the logits of tokens in the text so far", number(float, 1e-30, 1000)
     )
 
     def __post_init__(self) -> None:
@@ -197,6 +215,7 @@ class SampleFlags(DecodingFlags):
         metavar="TEXT",
     )
     reference: bool = flag(False, "decode with speculative.speculate, the one function, as it is")
+    reuse: bool = flag(True, "read each prompt whole, even what it shares with the last text")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -33,6 +33,7 @@ from drafter import Drafter, DrafterConfig
 from errors import UserError, command, harmless, note
 from extras import Extras
 from files import Writer, json_file, lock, open_tensors, write_files
+from flags import _each
 from held_out import HeldOut
 from model import Target, TargetConfig
 from optimizer import initialise, make_optimizer
@@ -115,12 +116,13 @@ class Plan:
     def _read_prompts(self) -> None:
         """Unless the run's data is there already."""
         flags = self.flags
-        if (flags.prompts or "").lower() in BENCHMARKS:
-            raise UserError(f"{flags.prompts} is a test set. Train on other --prompts, or on none.")
+        for name in (names := _each(flags.prompts)):
+            if name.lower() in BENCHMARKS:
+                raise UserError(f"{name} is a test set. Train on other --prompts, or on none.")
         self.prompts, stored = None, Path(flags.data, self.data.get("key", ""))
         self.lost = not all((stored / name).exists() for name in self.data.get("shards", ()))
         if flags.prompts and (self.lost or not self.data):
-            self.prompts = load_prompts(flags.prompts, flags.prompt_key, skip_empty=True)
+            self.prompts = [p for name in names for p in load_prompts(name, flags.prompt_key, True)]
         if self.prompts and len(self.prompts) < 2:
             raise UserError(f"{flags.prompts} has one prompt, and one is held out. Add more.")
 
@@ -259,7 +261,7 @@ def track(
     if extras.vocabulary is not None:  # self-written prompts are short, and a user's may not be
         extras.window = 0 if flags.prompts else flags.response_tokens
     plan.held_out = HeldOut(prompts, target, drafter, extras, saved_as, runtime, flags.paper)
-    origin = Origin(checkpoint.lasting_name(plan.name), flags.thinking)
+    origin = Origin(checkpoint.lasting_name(plan.name), plan.chat._thinks)
     if isinstance(drafter, Eagle3):
         plan.export = partial(checkpoint._eagle_files, drafter, origin, saved_as)
     else:
@@ -358,11 +360,12 @@ def report(plan: Plan, training: Run) -> None:
 def _train_eagle(plan: Plan, target: Target, fit: Callable[..., None]) -> None:
     """EAGLE-3's head has a row for each token of a draft vocabulary, so its data comes first."""
     flags = plan.flags
+    drafter: Any = plan.initial and plan.initial[0]
     config = eagle_config(target.config, flags.block, mlp_width=flags.mlp_width)
+    config = drafter.config if drafter else config  # a published one may have other taps
     taps, none = (*config.taps, target.config.layers - 1), Extras(config)  # the last gives logits
     torch.manual_seed(flags.seed)
     samples, held_out = write_responses(plan, target, taps)
-    drafter: Any = plan.initial and plan.initial[0]
     if not drafter:
         vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
         drafter = new_eagle(target, config, vocabulary)

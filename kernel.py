@@ -13,10 +13,11 @@ import mmap
 import os
 import platform
 import shlex
-import shutil
 import subprocess
+import sys
 import tempfile
 from ctypes import c_float, c_int, c_long, c_void_p
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +40,18 @@ slabs: list[mmap.mmap] = []  # the one that is being filled; tensors keep the ot
 @functools.cache
 def build(lanes: int) -> ctypes.CDLL:
     """kernel.c and the C of cpu/, as one library."""
+    if sys.platform == "win32":  # its torch has no GOMP_parallel, and MinGW no aligned_alloc
+        raise NotImplementedError("our C is for Linux and macOS")
     here, compiler = Path(__file__).parent, os.environ.get("CC") or "cc"
     instructions = _INSTRUCTIONS[min(lanes, native_lanes())]
     command = shlex.split(f"{compiler} {FLAGS} {instructions} -DLANES={lanes}")
     sources = [path.read_bytes() for path in (here / "kernel.c", *sorted(here.glob("cpu/*.[ch]")))]
     key = repr((command, sources, platform.system(), platform.machine()))
     cached = cache_folder() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    seal = cached.with_suffix(".sha256")  # a damaged library would crash the process that loads it
     try:
+        if seal.read_bytes() != hashlib.sha256(cached.read_bytes()).digest():
+            raise OSError
         built = ctypes.CDLL(str(cached.absolute()))
     except OSError:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -53,8 +59,12 @@ def build(lanes: int) -> ctypes.CDLL:
             command += [str(here / "cpu" / name) for name in _UNITS] + ["-o", library]
             subprocess.run(command, check=True, capture_output=True, timeout=120)
             built = ctypes.CDLL(library)
+            code = Path(library).read_bytes()
+            files = {cached.name: code, seal.name: hashlib.sha256(code).digest()}
             with contextlib.suppress(UserError):  # a read-only home only means compiling again
-                write_files(cached.parent, {cached.name: lambda to: shutil.copyfile(library, to)})
+                write_files(
+                    cached.parent, {n: methodcaller("write_bytes", files[n]) for n in files}
+                )
     c_void_p.in_dll(built, "run_on_threads").value = ctypes.cast(_run_on_threads(), c_void_p).value
     built.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 3, c_int]
     built.pack.argtypes = [*[c_void_p] * 2, *[c_long] * 2, c_int]
@@ -149,6 +159,9 @@ class _Packed(_Tuned):
             return self.multiply(x.float() if torch.is_autocast_enabled("cpu") else x)
         weight = self._parameters.get("weight")
         return F.linear(x, self.unpack() if weight is None else weight, self.bias)
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        raise UserError("packed weights are frozen. To load others into a model, use tune=False.")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if "weight" not in self._parameters:

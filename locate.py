@@ -4,19 +4,23 @@ All that can be wrong with a command is found here, before any weight is read.
 """
 
 import contextlib
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import checkpoint
+from baselines.eagle3 import Eagle3
 from chat import Chat, Prompt
 from checkpoint import BUNDLED, DEFAULT_TARGET, Origin, _kind, find_folder, lasting_name
 from configs import _recommended, read_target_config
 from engine import Engine, _compiles
 from errors import UserError, command, note
 from flags import _TRAINED, DecodingFlags, dashed
+from model import TargetConfig
 from tokenizer import Tokenizer
+from weights import read_index, read_tensor
 
 OUT = Path("out")
 _TITLES = {"dflash": "DFlash", "dflare": "DFlare", "eagle3": "EAGLE-3", "model": "a smaller model"}
@@ -71,20 +75,21 @@ def find_drafter(name: str | None, target: str | None) -> Path | None:
         return None
     if name not in (None, *_TRAINED):
         return find_folder(str(name))
-    if found := trained_drafters(target, name):
+    defaults = trained_drafters(DEFAULT_TARGET, name) if name and not target else []
+    if found := defaults or trained_drafters(target, name):
         return found[0]
     if name in (None, "dflare") and target in (None, DEFAULT_TARGET):
         return BUNDLED
+    if name:
+        raise UserError("{}. Train one: {}".format(*_missing(name, target)))
+    return None
+
+
+def _missing(name: str | None, target: str | None) -> tuple[str, str]:
+    """Which drafter there is not, and the command that trains it."""
     missing = f"no {name or 'trained'} drafter {f'for {target} ' if target else ''}under ./out"
     train = f"{command('train')} --drafter {name or 'dflare'}"
-    train += f" --target {target}" if target else ""
-    if name:
-        raise UserError(f"{missing}. Train one: {train}")
-    note(
-        f"{missing}, so drafts come from lookup alone. Give --drafter a much smaller model of the "
-        f"same family, or train one: {train}"
-    )
-    return None
+    return missing, train + f" --target {target}" * bool(target)
 
 
 def target_name(given: str | None, drafter: Path | None, origin: Origin | None) -> str:
@@ -121,6 +126,14 @@ class Setup:
     def of(flags: DecodingFlags) -> "Setup":
         eager = replace(flags, compile=False)
         runtime = eager.runtime()
+
+        @functools.cache
+        def opened(name: str) -> tuple[TargetConfig, Chat]:
+            config = read_target_config(folder := find_folder(name))
+            return config, Chat(folder, flags.system, flags.thinking, flags.raw)
+
+        if flags.target not in (None, "scratch"):  # before any advice to train a drafter for it
+            opened(flags.target)
         drafter = find_drafter(flags.drafter, flags.target)
         small = drafter if drafter and _kind(drafter) == "model" else None
         if small and not flags.target:
@@ -130,18 +143,18 @@ class Setup:
             )
         origin = checkpoint.read_origin(drafter) if drafter and not small else None
         name = target_name(flags.target, drafter, origin)
-        folder = find_folder(name)
-        config = read_target_config(folder)
+        if not flags.target and flags.drafter in _TRAINED and name != DEFAULT_TARGET:
+            note(f"with no --target, taking {drafter} and the target that it is for, {name}")
+        config, chat = opened(name)
         if flags.compile and not _compiles(runtime, config):
             note("on a CPU, so deep a target is faster in our C, so decoding ignores --compile")
             flags = eager
         flags.runtime()  # --compile needs a compiler
         if origin and lasting_name(name) != origin.target and not _moved(origin):
             note(f"warning: {drafter} was trained for {origin.target}; it may be slow with {name}")
-        if drafter and not small and flags.thinking != bool(origin and origin.thinking):
-            mode = "off" if flags.thinking else "on"
+        if chat._thinks != bool(origin and origin.thinking) and drafter and not small:
+            mode = "off" if chat._thinks else "on"
             note(f"warning: {drafter} expects thinking {mode}, and will guess worse without that")
-        chat = Chat(folder, flags.system, flags.thinking, flags.raw)
         if small:
             read_target_config(small)
             if _ordinary(Tokenizer(small)) != _ordinary(chat.tokenizer):
@@ -171,6 +184,19 @@ class Setup:
             which = f"{flags.drafter if kind == 'model' else which} ({_TITLES[kind]})"
         target = checkpoint.load_target(self.chat.folder, runtime)
         note(f"target {self.name}, drafter {which}, on {runtime}")
+        if not (self.drafter or flags.drafter):
+            advice = "{}, so drafts come from lookup alone. Give --drafter a much smaller model of"
+            note(
+                f"{advice} the same family, or train one: {{}}".format(
+                    *_missing(None, flags.target)
+                )
+            )
+        if isinstance(drafter, Eagle3) and "embed_tokens.weight" in (
+            index := read_index(Path(str(self.drafter)))
+        ):
+            own, ours = read_tensor(index, "embed_tokens.weight"), target.embed_tokens.weight
+            if own.shape != ours.shape or not own.to(ours).allclose(ours, 1e-2, 1e-4):
+                note(f"warning: {self.drafter} has embeddings of its own, but gets the target's")
         trained = self.drafter not in (None, BUNDLED) and flags.drafter in (None, "dflare")
         if trained and self.name == DEFAULT_TARGET:
             _against_bundled(Path(str(self.drafter)))

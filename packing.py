@@ -9,7 +9,6 @@ So each is probed before use, and where none works the layer stays an `nn.Linear
 import functools
 import itertools
 import math
-import re
 import warnings
 import weakref
 from collections.abc import Callable
@@ -122,13 +121,19 @@ def pack(linear: nn.Linear, traceable: bool = False) -> nn.Module:
 
 @functools.cache
 def _miss_the_compiler() -> None:
-    cause = "no C compiler could build our kernel. With gcc or clang,"
+    cause = "our C gives wrong numbers here"
     try:
         build(native_lanes())
-    except Exception as error:  # as in `works`. A compiler that ran has told us what is wrong.
-        if found := re.search(rb".*error.*", getattr(error, "stderr", None) or b""):
-            cause = f"our C does not compile ({found[0].decode(errors='replace')}). With it,"
-    note(f"{cause} decoding is about twice as fast.")
+    except NotImplementedError as error:
+        cause = str(error)
+    except AttributeError:
+        cause = "this torch has no OpenMP for our C to run on"
+    except Exception as error:
+        said = (getattr(error, "stderr", None) or b"").decode(errors="replace").splitlines()
+        cause = "no C compiler, such as gcc or clang, could build our kernel"
+        if said:
+            cause = f"our C does not compile ({next((x for x in said if 'error' in x), said[0])})"
+    note(f"{cause}, so decoding is about half as fast")
 
 
 class LeanNorm(nn.Module):

@@ -146,6 +146,8 @@ def read_record(path: Path) -> dict[str, Any]:
 def _is_value(value: object, option: Field[Any]) -> bool:
     """Whether the flag could have given it."""
     how = option.metadata
+    if option.name == "prompts" and isinstance(value, list):  # it was given more than once
+        return all(isinstance(name, str) for name in value)
     if value is None or "type" not in how:
         return value is option.default or isinstance(value, bool)
     with contextlib.suppress(argparse.ArgumentTypeError):

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ from kernel import _run_on_threads
 from packing import pack_all, trim_calls
 
 Number = TypeVar("Number", int, float)
+_note_once = functools.cache(note)
 _sleepers: list[threading.Event] = []  # what ends the team of `_sleep_when_idle`, if there is one
 
 
@@ -59,7 +60,11 @@ class Runtime:
         if compile:
             _check_compiler(place, os.environ.get("CXX", "g++"))
         dtype = dtype or ("bfloat16" if native_bfloat16(place) else "float32")
-        return Runtime(place, getattr(torch, dtype), compile, tuned)
+        runtime = Runtime(place, getattr(torch, dtype), compile, tuned)
+        if runtime.packs and torch.get_default_dtype() is not torch.float32:
+            _note_once("torch's default dtype is not float32, so nothing is tuned: that is slower")
+            return replace(runtime, tuned=False)
+        return runtime
 
     def like(self, drafter: bool = False) -> Tensor:
         """An empty tensor of the weights' kind. A drafter overflows float16, so it gets float32."""
@@ -167,12 +172,15 @@ def native_bfloat16(device: torch.device) -> bool:
 def _drivable(card: str) -> bool:
     """Machine code (sm_80) runs on later cards of its generation, and PTX (compute_80) on all."""
     major, minor = torch.cuda.get_device_capability(card)
-    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    fits = (
-        (int(a), int(b)) <= (major, minor) and (kind != "sm" or int(a) == major)
-        for kind, a, b in built
-    )
-    return not built or any(fits)  # ROCm names its own
+    own, embedded = 10 * major + minor, {53, 62, 72, 87, 101}  # these run their own code alone
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+
+    def fits(kind: str, code: int) -> bool:
+        if kind == "sm" and {code, own} & embedded:
+            return code == own or (code, own) == (101, 110)
+        return code <= own and (kind != "sm" or code // 10 == major)
+
+    return not built or any(fits(kind, int(code)) for kind, code in built)  # ROCm names its own
 
 
 def _too_old(card: str) -> str:
@@ -189,7 +197,7 @@ def choose_device(name: str | None) -> torch.device:
     if torch.cuda.is_available():
         have += [f"cuda:{i}" for i in range(torch.cuda.device_count())] + ["cuda"]
     if name in (None, "auto"):
-        name = have[-1]
+        name = "cuda" if "cuda" in have else "cpu"  # MPS has never been run, and has no C
         if name == "cuda" and not _drivable(name):
             _give_up_the_card()
             name = "cpu"

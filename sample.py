@@ -39,7 +39,7 @@ from sampler import Sampler
 from speculative import Decoder, Round
 from tokenizer import Stream, _until
 
-_PER_CALL = ("max_new_tokens", "stop", "seed", *(setting.name for setting in fields(Sampler)))
+_PER_CALL = ("max_new_tokens", "stop", "seed", "reuse", *(x.name for x in fields(Sampler)))
 _COMMAND_ONLY = ("prompt", "prompts", "prompt_key", "num_samples", "trace", "json", "chat")
 
 
@@ -103,7 +103,7 @@ class Model:
         with self._lock:
             decoder = self._decoder_for(flags, len(prompt) + room)
         # The caches keep what this prompt shares with the last text, unless a hook may have a say.
-        reuse = not self._modules.hooked() and _parts(decoder) == self._made
+        reuse = flags.reuse and not self._modules.hooked() and _parts(decoder) == self._made
         rounds = decoder.generate(prompt, room, seed, index, reuse=reuse)
         if flags.stop:
             rounds = _until(flags.stop, rounds, self.tokenizer, prompt)
@@ -116,7 +116,7 @@ class Model:
 
     def stream(self, prompt: str | Messages, **settings: Any) -> Iterator[str]:
         """The answer in pieces. The settings are max_new_tokens, temperature, top_k, top_p, min_p,
-        repetition_penalty, stop and seed. One that is left out is as it was given to `load`."""
+        repetition_penalty, stop, seed and reuse. One that is left out is as `load` had it."""
         text, stop_ids = Stream(self.tokenizer), self.target.config.stop_ids
         for gained in self.rounds(self.encode(prompt), **settings):
             if piece := text.push(token for token in gained.tokens if token not in stop_ids):
@@ -152,6 +152,9 @@ def _chat(model: Model) -> None:
     """Each answer is the one that a fresh run on the whole conversation would give."""
     messages: Messages = []
     for line in _read_turns():
+        if not line:  # /reset
+            messages = []
+            continue
         turn = [*messages, {"role": "user", "content": line}]
         prompt = model.setup.chat.encode(to_prompt(turn, "the conversation"))
         if len(prompt) >= (context := model.setup.context):

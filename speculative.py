@@ -388,6 +388,12 @@ class Decoder:
                 gained = Round(self.prefill(prompt, kept).tolist())
             else:  # a subclass's `prefill` may take the prompt alone
                 gained = Round(self.prefill(prompt).tolist())
+            if -1 in gained.tokens:  # NaN passes any mask, so it may be a draft's or a stale row's
+                caches = self.cache, getattr(self.proposer, "cache", self.cache)
+                for keys, values in (layer for cache in caches for layer in cache.layers):
+                    keys.zero_(), values.zero_()
+                gained = Round(self.prefill(self.text[:written].tolist()).tolist())
+                rounds = self.rounds(written)
             # A round may run past a stop token or the limit, and is cut there.
             stops = [i for i, t in enumerate(gained.tokens) if t in self.target.config.stop_ids]
             if stops:

@@ -26,17 +26,21 @@ _PLAIN_LORA: dict[str, tuple[object, ...]] = {
 }
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    if (whole := folder / "model.safetensors").exists():
+        return [whole]
+    if not (listing := folder / "model.safetensors.index.json").exists():
+        return []
+    shards = read_json(listing).get("weight_map")
+    names = [*shards.values()] if isinstance(shards, dict) else [None]
+    if not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise UserError(f"{listing}: weight_map should name files in its folder. Restore it.")
+    return sorted({folder / str(name) for name in names})
+
+
 def read_index(folder: Path) -> Index:
     """What a folder stores, in one file or in shards, from the headers alone."""
-    files = [folder / "model.safetensors"]
-    if not files[0].exists() and (listing := folder / "model.safetensors.index.json").exists():
-        shards = read_json(listing).get("weight_map")
-        if not isinstance(shards, dict) or not all(
-            isinstance(name, str) and Path(name).name == name for name in shards.values()
-        ):
-            raise UserError(f"{listing}: weight_map should name files in its folder. Restore it.")
-        files = [folder / name for name in sorted(set(shards.values()))]
-    elif not files[0].exists():
+    if not (files := _weight_files(folder)):
         raise UserError(
             f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) and GGUF are never "
             "opened: convert them to safetensors."
@@ -63,6 +67,7 @@ def read_tensor(index: Index, name: str) -> Tensor:
 
 def _lora_config(folder: Path) -> Config:
     config = Config(folder / "adapter_config.json")
+    config._instead = "Merge the adapter with PEFT's merge_and_unload, and give the merged model."
     config.refuse_any({key: ("a PEFT feature", harmless) for key, harmless in _PLAIN_LORA.items()})
     return config
 
@@ -72,6 +77,11 @@ def _read_lora(folder: Path, index: Index) -> dict[str, tuple[Tensor, Tensor]]:
     if not (folder / "adapter_config.json").exists():
         return {}
     config, path = _lora_config(folder), folder / "adapter_model.safetensors"
+    if not path.exists():
+        raise UserError(
+            f"{folder} has no {path.name}. A pickled {folder / 'adapter_model.bin'} is never "
+            "opened: convert it to safetensors, with PEFT's save_pretrained."
+        )
     pairs, (tensors, _) = {}, read_tensors(path)
     firsts = (name for name in tensors if name.endswith(".lora_A.weight"))
     for stem in [name.removesuffix("A.weight") for name in firsts]:
@@ -86,9 +96,7 @@ def _read_lora(folder: Path, index: Index) -> dict[str, tuple[Tensor, Tensor]]:
         pairs[name] = b.float() * (config.number("lora_alpha", 8) / rank), a.float()
         del tensors[stem + "A.weight"], tensors[stem + "B.weight"]
     if tensors:
-        raise UserError(
-            f"{path}: cannot merge {min(tensors)}. Merge it with PEFT's merge_and_unload."
-        )
+        raise UserError(f"{path}: cannot merge {min(tensors)}. {config._instead}")
     return pairs
 
 
@@ -120,6 +128,11 @@ def stored_tensors(model: nn.Module, config: StackConfig, prefix: str = "") -> d
 
 def check_shapes(folder: Path, index: Index, expected: dict[str, Tensor]) -> None:
     """Runs before any weight is allocated, so no config can ask for more than its files hold."""
+    if extra := sorted(index.keys() - expected.keys()):
+        raise UserError(
+            f"{folder} has the unknown tensor {extra[0]}, so it is of a network that this code "
+            "does not implement. Choose another model, or use the code that wrote it."
+        )
     fix = "config.json and the weights do not belong together: restore the folder."
     for name, tensor in expected.items():
         if name not in index:
@@ -127,8 +140,6 @@ def check_shapes(folder: Path, index: Index, expected: dict[str, Tensor]) -> Non
         if index[name][1] != tensor.shape:
             shapes = f"{index[name][1]}, not {tuple(tensor.shape)}"
             raise UserError(f"{folder}: {name} has shape {shapes}. {fix}")
-    if extra := sorted(index.keys() - expected.keys()):
-        raise UserError(f"{folder} has the unknown tensor {extra[0]}. {fix}")
 
 
 def fill(

@@ -47,7 +47,7 @@ two tasks of three (its Table 5)."""
 @dataclass
 class CompareFlags:
     target: str = flag(DEFAULT_TARGET, "a hub name or a folder")
-    device: str | None = flag(None, "cpu, cuda, cuda:N or mps (default: the best here)")
+    device: str | None = flag(None, "cpu, cuda, cuda:N or mps (default: cuda, or else cpu)")
     minutes: float = flag(6.0, "for each run", POSITIVE)
     samples: int = flag(1024, "to train on", number(int, 2))
     layers: int = flag(2, "of DFlash and DFlare; EAGLE-3 has one", number(int, 1, 64))

@@ -14,7 +14,7 @@ import recipe
 from data.batches import Batches, split
 from data.fresh import _Lots
 from data.prepare import Source, add_features, count_samples, prepare
-from data.store import Sample, Shard, read_shard
+from data.store import Sample, Shard, _check_features, read_shard
 from drafter import spread_taps
 from errors import UserError, note
 from extras import Extras
@@ -65,6 +65,7 @@ def _shards(plan: "Plan", target: Target, taps: tuple[int, ...]) -> list[Shard]:
         folder = Path(flags.data) / plan.data["key"]
         shards = [] if plan.lost else [read_shard(folder / name) for name in plan.data["shards"]]
         _check_target(plan, source, shards)
+        _check_features(shards, () if flags.passes else taps)
         if shards:
             return shards
         note(f"the run's data is gone from {folder}, so it is written again")

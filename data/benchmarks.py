@@ -10,7 +10,7 @@ from chat import Prompt
 from data.prompts import read_prompts, read_rows, read_stdin, to_prompt
 from errors import UserError, first_line, note
 from files import cache_folder, write_files
-from flags import SampleFlags
+from flags import SampleFlags, _each
 
 SITE = "https://raw.githubusercontent.com/"
 MAX_BYTES = 2**24
@@ -67,7 +67,7 @@ def fetch(benchmark: Benchmark) -> Path:
     if hashlib.sha256(data).hexdigest() != benchmark.sha256:
         raise UserError(f"{url} arrived with the wrong checksum. {by_hand}")
     write_files(path.parent, {path.name: lambda aside: aside.write_bytes(data)})
-    note(f"downloaded {path}")
+    note(f"downloaded {url}")
     return path
 
 
@@ -91,5 +91,5 @@ def read_input(flags: SampleFlags) -> list[Prompt]:
     if flags.chat:
         return []
     if flags.prompts is not None:
-        return load_prompts(flags.prompts, flags.prompt_key)
-    return [read_stdin() if flags.prompt is None else to_prompt(flags.prompt, "the prompt")]
+        return [p for name in _each(flags.prompts) for p in load_prompts(name, flags.prompt_key)]
+    return [to_prompt(text, "the prompt") for text in _each(flags.prompt)] or [read_stdin()]

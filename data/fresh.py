@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from data.prepare import Source, count_samples, prepare
-from data.store import Sample
+from data.store import Sample, _check_features
 from errors import UserError, note
 from model import Target
 from recipe import record_run
@@ -57,6 +57,7 @@ class _Lots(Sequence[Sample]):
         seconds = min((plan.end - time.monotonic()) / 2, math.inf if flags.samples else LOT_SECONDS)
         limit, count = flags.feature_gb * 1e9 / 2, flags.samples or math.inf
         shards = prepare(source, folder, self.taps, limit, plan.world, count, max(seconds, 1.0))
+        _check_features(shards, self.taps)
         every = [sample for shard in shards for sample in shard.samples][: flags.samples]
         self.lot, self.samples = lot, [s for s in every if s.length - s.prompt_length >= 2]
         if not self.samples:

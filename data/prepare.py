@@ -20,7 +20,7 @@ from data.generate import Row, compute_features, self_prompted, write_rows
 from data.openings import read_openings
 from data.store import VERSION, Shard, feature_files, layer_path, read_shards, write_shard
 from errors import UserError, note
-from files import _remove_orphans, read_tensors, write_files
+from files import _remove_orphans, cache_folder, read_tensors, write_files
 from model import Target
 from runtime import World
 from weights import read_index
@@ -157,11 +157,17 @@ def prepare(
     _remove_orphans(folder)
     shards = read_shards(folder, 0, source.finished)
     count, spent = count_samples(shards), sum(shard.seconds for shard in shards)
-    if count:
+    if count and not folder.is_relative_to(cache_folder()):
         note(f"reusing {count} prepared samples in {folder}")
     world.barrier()
     with tqdm(
-        desc="data", total=100, bar_format=BAR, leave=False, disable=world.rank > 0, mininterval=1
+        desc="data",
+        total=100,
+        bar_format=BAR,
+        leave=False,
+        disable=world.rank > 0,
+        mininterval=1,
+        miniters=0,
     ) as bar:
         while count < samples:
             began, stored = time.monotonic(), taps if room_left(folder, feature_bytes) > 0 else ()
@@ -176,13 +182,20 @@ def prepare(
             if not (size := world.agree(int(size))):
                 break
 
-            def go_on(share: float = count / samples, since: float = began - spent) -> bool:
-                done = max(share, (time.monotonic() - since) / seconds)
+            start = count + world.rank * size
+            rows = [source.row(i) for i in range(start, int(min(start + size, samples)))]
+
+            def go_on(
+                rows: list[Row] = rows, ready: int = count, since: float = began - spent
+            ) -> bool:
+                written = sum(row.done or len(row.tokens) / row.longest() for row in rows)
+                done = max(
+                    (ready + world.size * written) / samples, (time.monotonic() - since) / seconds
+                )
                 bar.update(min(100.0, 100 * done) - bar.n)
                 return time.monotonic() < deadline
 
-            start = count + world.rank * size
-            if rows := [source.row(i) for i in range(start, int(min(start + size, samples)))]:
+            if rows:
                 features = write_rows(source.target, rows, stored, go_on)
                 if sum(f.nbytes for f in features) > room_left(folder, feature_bytes):
                     stored = ()

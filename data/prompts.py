@@ -25,6 +25,7 @@ KEYS += ("turns", "messages", "conversations")
 ROLES = dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai"), "assistant")
 ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
 ROLES |= {"human": "user", "prompter": "user", "developer": "system", "function_call": "assistant"}
+_SPEAKERS, _WORDS = ("system", "user", "assistant", "tool"), ("content", "value", "text")
 TWICE = object()  # the value of a key that an object has twice
 # Other columns that are part of the prompt, and those that are known not to be.
 _PASSAGES, _SYSTEM, _LISTS = ("input", "context"), ("system", "system_prompt"), ("history", "tools")
@@ -43,7 +44,7 @@ class _Folded(dict[str, Any]):
 
 def read_prompts(path: Path, key: str | None = None, skip_empty: bool = False) -> list[Prompt]:
     prompts, empty, columns = [], [], set()
-    for row, where in read_rows(path, key):
+    for row, where in _conversations(read_rows(path, key), key):
         try:
             prompts.append(to_prompt(row, where, key))
         except _NoPrompt as error:
@@ -63,6 +64,37 @@ def read_prompts(path: Path, key: str | None = None, skip_empty: bool = False) -
     return prompts
 
 
+def _conversations(rows: Iterator[tuple[Any, str]], key: str | None) -> Iterator[tuple[Any, str]]:
+    """In OpenAssistant's exports, a row is a thread, a tree, or one message of a tree. Each of the
+    user's messages in a tree is a prompt, after its ancestors. Other rows pass as they are."""
+    name, nodes = (key or "messages").strip().lower(), dict[str, Any]()
+    for row, where in rows:
+        cells = row if isinstance(row, dict) else {}
+        tree = _column(cells, "prompt", where) if "message_tree_id" in cells else None
+        if isinstance(thread := _column(cells, "thread", where), list):
+            yield {name: thread}, where
+        elif isinstance(tree, dict) or cells.keys() >= {"parent_id", "role", "text"}:
+            waiting = [(tree or row, cells.get("parent_id"))]
+            while waiting:
+                node, parent = waiting.pop()
+                if not isinstance(node, dict) or not isinstance(node.get("replies") or [], list):
+                    raise UserError(f"{where}: replies is no list of messages. Make it one.")
+                id = str(node.get("message_id", node.get("id", f"{where} {len(nodes)}")))
+                nodes[id] = {"role": node.get("role"), "content": node.get("text")}, parent, where
+                waiting += [(reply, id) for reply in reversed(node.get("replies") or [])]
+        else:
+            yield row, where
+    for message, parent, where in nodes.values():
+        thread = [message]
+        while parent not in (None, "") and str(message["role"]).lower() != "assistant":
+            if str(parent) not in nodes or len(thread) > len(nodes):
+                raise UserError(f"{where}: parent_id leads to no first message. Keep whole trees.")
+            earlier, parent, _ = nodes[str(parent)]
+            thread.insert(0, earlier)
+        if str(message["role"]).lower() != "assistant":
+            yield {name: thread}, where
+
+
 def read_stdin() -> Prompt:
     if sys.stdin is None or sys.stdin.isatty():
         raise UserError("no prompt. Pass --prompt TEXT or --prompts FILE, or pipe one in.")
@@ -74,18 +106,28 @@ def read_stdin() -> Prompt:
 
 
 def _read_turns() -> Iterator[str]:
-    """The lines of stdin, as they come. On a terminal they can be edited, and Ctrl-C drops one."""
-    if terminal := sys.stdin.isatty() and sys.stdout.isatty():
+    """The lines of stdin, as they come. On a terminal they can be edited, Ctrl-C drops one, several
+    go between two lines of three quotes, and /reset gives an empty turn."""
+    if shown := (terminal := sys.stdin.isatty()) and sys.stdout.isatty():
         with contextlib.suppress(ImportError):  # Windows' console edits lines by itself
-            import readline  # noqa: F401
+            import readline
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one turn
+    if terminal:
+        note('Put several lines between two lines of """. /reset starts again, and Ctrl-D ends.')
     while True:
         try:
-            if line := input("> " * terminal).lstrip("\ufeff").strip():
-                yield line
+            line = input("> " * shown).lstrip("\ufeff").strip()
+            if terminal and line == '"""':
+                line = "\n".join(iter(lambda: input(". " * shown), '"""'))
+            if line.encode().strip():  # which raises for a byte that was escaped
+                yield "" if terminal and line == "/reset" else line
         except EOFError:
-            return print(end="\n" * terminal)
+            return print(end="\n" * shown)
         except UnicodeError:
-            raise UserError("stdin is not UTF-8 text. Give it as UTF-8.") from None
+            if not terminal:
+                raise UserError("stdin is not UTF-8 text. Give it as UTF-8.") from None
+            note("that line is not UTF-8 text, and was left out. Type it again.")
         except KeyboardInterrupt:
             if not terminal:
                 raise
@@ -109,6 +151,14 @@ def read_rows(path: Path, key: str | None = None) -> Iterator[tuple[Any, str]]:
     """Each line or element of a file, with the place where it stands."""
     name = path.name.lower()
     kind = Path(name.removesuffix(".gz")).suffix
+    if path.is_dir():
+        tables = (
+            p for p in path.rglob("*.*") if re.search(r"\.(parquet|jsonl?|[ct]sv|txt)", p.name)
+        )
+        fix = f"Give each file its own --prompts. It has: {' '.join(map(str, sorted(tables))):.600}"
+        if any(path.rglob("*.arrow")):
+            fix = "Export a split with datasets: load_from_disk(FOLDER).to_json('prompts.jsonl')"
+        raise UserError(f"{path} is a data set's folder, not a file. {fix}")
     if not path.is_file():
         raise UserError(f"{path}: no such file. Check the path.")
     if kind not in (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"):
@@ -176,6 +226,14 @@ def _read_table(file: IO[str], path: Path, key: str | None) -> Iterator[tuple[An
         raise UserError(f"{where}: {error}. Check its quotes and delimiters.") from None
 
 
+def _unpadded(value: Any) -> Any:
+    """Parquet gives an object all of its neighbours' keys, as nulls. A turn's own content stays."""
+    if isinstance(value, dict):
+        own = "content" if value.get("role") else "value" if value.get("from") else None
+        return {key: _unpadded(x) for key, x in value.items() if x is not None or key == own}
+    return list(map(_unpadded, value)) if isinstance(value, list) else value
+
+
 def _read_parquet(file: Any, path: Path) -> Iterator[tuple[Any, str]]:
     try:
         import pyarrow.parquet
@@ -184,7 +242,7 @@ def _read_parquet(file: Any, path: Path) -> Iterator[tuple[Any, str]]:
     try:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
         for number, row in enumerate((row for part in batches for row in part.to_pylist()), 1):
-            yield fold_keys(list(row.items())), f"{path}, row {number}"
+            yield fold_keys([(k, _unpadded(x)) for k, x in row.items()]), f"{path}, row {number}"
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is damaged ({first_line(error)}). Write it again.") from None
 
@@ -271,7 +329,22 @@ def _column(row: dict[str, Any], key: str, where: str) -> Any:
     listed = key in (*_LISTS, "turns", "messages", "conversations")
     if listed and isinstance(value, str) and value.lstrip().startswith("["):
         return parse(value.lstrip(), 0, f"{where}, {key}", "Write the list as JSON.")[0]
+    if key in (*_PASSAGES, *_SYSTEM) or not isinstance(value, str):
+        return value
+    if re.fullmatch(r"(?s)\s*\[\s*\{(?=.*'(role|from)': )(?=.*'(content|value)': )'.*\]\s*", value):
+        raise UserError(f"{where}: {key} is a conversation as Python prints it. Write it as JSON.")
+    if re.match(r"\s*[\[{]", value):  # a conversation, a tree of them, or just text in brackets
+        with contextlib.suppress(UserError):
+            found, end = parse(text := value.strip(), 0, where, "")
+            turns = found if isinstance(found, list) else [found] * ("replies" in found)
+            if end == len(text) and turns and all(map(_is_turn, turns)):
+                return found
     return value
+
+
+def _is_turn(x: Any) -> bool:
+    role = isinstance(x, dict) and str(x.get("role") or x.get("from")).lower()
+    return role in (*ROLES, *_SPEAKERS) and bool(x.keys() & {*_WORDS, "tool_calls"})
 
 
 def _part(row: dict[str, Any], key: str, where: str) -> Any:
@@ -349,7 +422,13 @@ def to_messages(value: Any, where: str) -> Messages:
         raise UserError(f"{where}: a prompt is text or a list of messages. Make this one of them.")
     messages = []
     for turn in value:
-        role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
+        if turn.keys() >= {
+            "message_id",
+            "text",
+        }:  # OpenAssistant's, whose other keys are not for the template
+            turn = {"role": turn.get("role"), "content": turn.get("text")}
+        role = turn.get("role") or turn.get("from")
+        content = next((turn[key] for key in _WORDS if turn.get(key) is not None), None)
         if isinstance(content, list):  # OpenAI's parts
             texts = [part.get("text") if isinstance(part, dict) else None for part in content]
             content = "".join(map(str, texts)) if all(isinstance(t, str) for t in texts) else False
@@ -357,13 +436,13 @@ def to_messages(value: Any, where: str) -> Messages:
         more = {  # tool calls and the like, for the template
             name: _as_written(x)
             for name, x in turn.items()
-            if name not in ("role", "from", "content", "value") and x is not None and x is not TWICE
+            if name not in ("role", "from", *_WORDS) and x is not None and x is not TWICE
         }
         calls = role == "assistant" and more
         if content is None and not calls and turn.keys() & {"content", "value"}:
             content = ""
         spoken = isinstance(content, str) or (content is None and calls)
-        if role not in ("system", "user", "assistant", "tool") or not spoken:
+        if role not in _SPEAKERS or not spoken:
             raise UserError(
                 f"{where}: each message needs text, and the role system, user, assistant or tool."
             )

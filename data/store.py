@@ -9,9 +9,10 @@ import contextlib
 import hashlib
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,20 @@ from files import Writer, _read_notes, check_version, open_tensors, tensor_file,
 VERSION = 1
 
 
+def _damaged(path: Path, how: str) -> UserError:
+    """The whole folder is to go, since only the same batches give the very same features."""
+    return UserError(f"{path} is {how}. Delete {path.parent}, and the data is written again.")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with open_tensors(path) as file:
+            yield file
+    except UserError:
+        raise _damaged(path, "damaged" if path.exists() else "missing") from None
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
     shard: Path  # its .tokens file
@@ -30,7 +45,7 @@ class Sample:
     prompt_length: int
 
     def read(self, path: Path) -> Tensor:
-        with open_tensors(path) as file:
+        with _opened(path) as file:
             return file.get_slice("data")[self.start : self.start + self.length].clone()
 
     def tokens(self) -> Tensor:
@@ -56,8 +71,8 @@ def layer_path(shard: Path, layer: int) -> Path:
 
 
 def read_shard(path: Path) -> Shard:
-    with open_tensors(path) as file:
-        notes, tokens = _read_notes(file, path), file.get_slice("data").get_shape()[0]
+    with _opened(path) as file:
+        notes, tokens = _read_notes(file, path), file.get_tensor("data")
     check_version(notes.get("version"), VERSION, path)
     samples, start = [], 0
     with contextlib.suppress(LookupError, TypeError, ValueError):
@@ -66,11 +81,25 @@ def read_shard(path: Path) -> Shard:
                 Sample(path, start, operator.index(length), operator.index(prompt_length))
             )
             start += length
-        if start == tokens and all(0 <= s.prompt_length <= s.length for s in samples):
+        whole = start == len(tokens) and path.stem.endswith(_digest(tokens))
+        if whole and all(0 <= s.prompt_length <= s.length for s in samples):
             return Shard(path, samples, float(notes["seconds"]))
-    raise UserError(
-        f"{path} is damaged: its notes do not match it. Delete it, and it is written again."
-    )
+    raise _damaged(path, "damaged")
+
+
+def _digest(tokens: Tensor) -> str:
+    return hashlib.sha256(tokens.numpy().tobytes()).hexdigest()[:8]
+
+
+def _check_features(shards: list[Shard], taps: Sequence[int]) -> None:
+    """For a resumed run. Features that are computed again round otherwise than those that were
+    stored as the text was written, and the run would not be the unbroken one."""
+    for shard in shards:
+        with _opened(shard.path) as file:
+            stored = _read_notes(file, shard.path).get("taps", [])
+        for tap in (tap for tap in taps if tap in stored):
+            with _opened(layer_path(shard.path, tap)):
+                pass
 
 
 def read_shards(
@@ -104,9 +133,9 @@ def write_shard(
     seconds: float,
 ) -> None:
     tokens = torch.tensor([token for text, _ in texts for token in text], dtype=torch.int32)
-    path = folder / f"{start:09d}-{hashlib.sha256(tokens.numpy().tobytes()).hexdigest()[:8]}.tokens"
+    path = folder / f"{start:09d}-{_digest(tokens)}.tokens"
     samples = [(len(text), prompt_length) for text, prompt_length in texts]
-    notes = {"version": VERSION, "samples": samples, "seconds": seconds}
+    notes = {"version": VERSION, "samples": samples, "seconds": seconds, "taps": [*taps]}
     # The tokens go last: a shard exists once they do.
     files = feature_files(path, features, taps) | {path.name: tensor_file({"data": tokens}, notes)}
     write_files(folder, files)

@@ -1,4 +1,5 @@
 import contextlib
+import math
 import os
 import shutil
 import sys
@@ -33,6 +34,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.setattr(calibrate, name, least)
     for name in ("QUICK_TOKENS", "FINAL_TOKENS"):  # a test of what a run reports asks for `reports`
         monkeypatch.setattr(held_out, name, 2)
+    monkeypatch.setattr(held_out, "CALIBRATION_SECONDS", math.inf)
     monkeypatch.setattr(_exam, "PROMPTS", 2)
     monkeypatch.setattr(_exam, "TOKENS", 3)
     torch.set_num_threads(1)
@@ -43,6 +45,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
 def reports(monkeypatch):
     for name in ("QUICK_TOKENS", "FINAL_TOKENS"):
         monkeypatch.setattr(held_out, name, 96)
+    monkeypatch.setattr(held_out, "CALIBRATION_SECONDS", 12.0)
 
 
 @dataclass

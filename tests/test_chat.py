@@ -134,7 +134,7 @@ def test_on_a_terminal(folder):
     process = subprocess.Popen(
         [*command, "--max-new-tokens", "50000", "--device", "cpu", "--trace", "--json"],
         stdin=its, stdout=its, stderr=its, start_new_session=True,
-        env=os.environ | {"TERM": "vt100"},
+        env=os.environ | {"TERM": "vt100", "INPUTRC": os.devnull, "LC_ALL": "C.UTF-8"},
         preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
     )  # fmt: skip
 
@@ -147,7 +147,13 @@ def test_on_a_terminal(folder):
 
     try:
         until(b"> ")
-        os.write(ours, b"om\x01T\n")  # Ctrl-A goes to the start of the line
+        os.write(ours, b"forget me\n")
+        until(b"the target says")
+        os.write(ours, b"\x03")
+        until(b" s]\r\n")
+        os.write(ours, b"/reset\n\xff\n")
+        until(b"not UTF-8")
+        os.write(ours, b'"""\nom\x01T\n  Ann\n"""\n')  # Ctrl-A goes to the start of the line
         until(b"the target says")
         os.write(ours, b"\x03")
         seen = until(b" s]")
@@ -157,7 +163,8 @@ def test_on_a_terminal(folder):
     finally:
         process.kill()
     record = json.loads(seen[seen.index(b'{"text"') :].splitlines()[0])
-    assert "user\nTom<" in load(folder / "target", "none").tokenizer.decode(record["prompt_ids"])
+    prompt = load(folder / "target", "none").tokenizer.decode(record["prompt_ids"])
+    assert "user\nTom\n  Ann<" in prompt and "forget" not in prompt
     assert 0 < len(record["token_ids"]) < 50000
 
 

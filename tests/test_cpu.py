@@ -303,10 +303,13 @@ def test_the_library_is_compiled_once_and_again_if_damaged(monkeypatch):
     monkeypatch.setenv("NANODFLASH_CACHE", "own")
     kernel.build.__wrapped__(4)
     (built,) = Path("own/kernels").glob("*.so")
-    built.write_bytes(b"damaged")
-    for _ in range(2):
-        kernel.build.__wrapped__(4)
-    assert Path("calls").read_text(encoding="utf-8") == "\n\n"
+    whole = built.read_bytes()
+    for damaged in (whole[: len(whole) // 2], whole[:8192] + bytes(4096) + whole[12288:]):
+        built.unlink()  # this process has it mapped
+        built.write_bytes(damaged)
+        for _ in range(2):
+            kernel.build.__wrapped__(4)
+    assert Path("calls").read_text(encoding="utf-8") == "\n" * 3
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
 """What can be known about the GPU's path without one. test_cuda.py has the rest."""
 
 import importlib.util
+import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +17,7 @@ import torchgen
 from helpers import (
     CPU,
     REFERENCE,
+    ROOT,
     TINY,
     greedy,
     json_lines,
@@ -261,7 +267,8 @@ def test_a_gpus_vocabulary_and_block_suit_the_target():
 
 
 @pytest.mark.parametrize(
-    "card, works", [((6, 1), False), ((7, 5), True), ((8, 9), True), ((13, 0), True)]
+    "card, works",
+    [((6, 1), False), ((7, 5), True), ((8, 7), False), ((8, 9), True), ((13, 0), True)],
 )
 def test_a_card_that_torch_cannot_drive_gives_way_to_the_cpu(monkeypatch, capsys, card, works):
     facts = {
@@ -324,3 +331,13 @@ def test_the_gpu_check_runs_end_to_end(monkeypatch, capsys):
 def test_the_gpu_check_takes_what_the_card_holds():
     (small, few), (_, all_) = (gpu_check._fitted(CPU, gb * 1e9) for gb in (11, 80))
     assert small.dtype == torch.float16 and 6 <= few.layers < all_.layers == 36
+
+
+@pytest.mark.skipif(not (torch.version.cuda or shutil.which("g++")), reason="needs a C++ compiler")
+def test_on_a_fake_card_nothing_touches_the_host_and_each_planted_fault_is_caught():
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    found = json.loads(
+        subprocess.check_output([sys.executable, ROOT / "tests/fake_cuda.py"], env=environment)
+    )
+    assert len(found["faults"]) == 42 and not {k: x for k, x in found["faults"].items() if x}
+    assert len(found["planted"]) == 7 and all(found["planted"].values())

@@ -143,7 +143,16 @@ def test_a_missing_or_extra_tensor_or_a_cut_file_is_an_error(folder, model):
     "model, change, named",
     [
         ("target", {"model_type": "gpt2"}, "gpt2"),
-        ("target", {"use_sliding_window": True}, "use_sliding_window"),
+        (
+            "target",
+            {
+                "use_sliding_window": True,
+                "sliding_window": 8,
+                "max_window_layers": 2,
+                "layer_types": None,
+            },
+            "use_sliding_window",
+        ),
         (
             "target",
             {"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 2}, "rope_parameters": None},

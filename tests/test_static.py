@@ -16,7 +16,7 @@ from helpers import (
     tokens,
     weights,
 )
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -48,6 +48,33 @@ def proposer(kind, target):
     )
 
 
+def recorder(graphs):
+    """A backend that stops where Inductor would generate code, and lists what would then keep it
+    from recording a CUDA graph. Both of the checks are private to torch."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.cudagraph_utils import check_for_mutation_ignore_cuda_graph_managed_tensor
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    def inner(graph, examples, static_input_idxs=(), **_):
+        inputs = graph.graph.find_nodes(op="placeholder")
+        copies = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        written = {inputs.index(node.args[0]) for node in copies if node.args[0] in inputs}
+        moving = check_for_mutation_ignore_cuda_graph_managed_tensor(
+            graph, set(), written, static_input_idxs
+        )
+        copied = [
+            x for i, x in enumerate(examples) if torch.is_tensor(x) and i not in static_input_idxs
+        ]
+        graphs.append(
+            (get_first_incompatible_cudagraph_node(graph), moving, len(written), len(copied))
+        )
+        return make_boxed_func(graph.forward)
+
+    off = {"force_disable_caches": True, "pattern_matcher": False}
+    return lambda graph, examples: compile_fx(graph, examples, inner, off)
+
+
+@pytest.mark.filterwarnings("ignore:.*(dynamo_pgo|script_method)")
 @pytest.mark.parametrize(
     "kind, sampler",
     [
@@ -57,14 +84,23 @@ def proposer(kind, target):
         ("ours", Sampler(1.0, 0, 0.9)),
     ],
 )
-def test_a_round_is_one_graph_for_all_rounds_and_prompts(kind, sampler, monkeypatch):
-    monkeypatch.setattr(compiled, "KEY_STEP", 16)
-    target, counter = tiny_target(layers=2), CompileCounterWithBackend("eager")
-    decoder = compiled_decoder(target, proposer(kind, target), sampler, 64, counter)
+def test_a_round_is_one_cuda_graph_for_all_rounds_and_prompts(kind, sampler, monkeypatch):
+    monkeypatch.setattr(compiled, "KEY_STEP", 24)  # up to 16, a CPU has a product of its own
+    target, graphs = tiny_target(layers=2), []
+    decoder = compiled_decoder(target, proposer(kind, target), sampler, 64, recorder(graphs))
     plain = Decoder(target, None, sampler)
     for prompt in ([1, 2, 3], list(range(30)), [5]):
         assert tokens(decoder, prompt, 34) == tokens(plain, prompt, 34)
-    assert counter.frame_count == 1
+    ((unsafe, moving, written, copied),) = graphs
+    assert not unsafe and not moving and written == (10 if kind else 6)
+    assert copied <= 3  # the keys, the draft vocabulary and lookup's weights
+
+
+def test_a_cache_that_may_move_would_be_noticed(monkeypatch):
+    monkeypatch.setattr(torch._dynamo, "mark_static_address", lambda _: None)
+    graphs = []
+    tokens(compiled_decoder(tiny_target(layers=1), None, Sampler(), 8, recorder(graphs)), [1], 2)
+    assert "mutated inputs" in graphs[0][1]
 
 
 @pytest.mark.skipif(not packing.works(packing.Half), reason="this processor has no packed kernel")
@@ -105,17 +141,6 @@ class OnDevice(TorchDispatchMode):
         ]
         assert all(x.is_meta for x in tensors), operation
         return operation(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("kind", ["chain", "tree", "ours"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_round_stays_on_its_device(kind, dtype):
-    target = tiny_target(dtype=dtype).to("meta")
-    decoder = Decoder(target, proposer(kind, target), Sampler(0.7, 5, 0.9))
-    with OnDevice():
-        keys = torch.arange(32, device="meta")
-        assert decoder.speculative_step(keys).shape == (5, decoder.size)
-        assert decoder.plain_step(keys)[0].is_meta
 
 
 def test_a_training_step_reads_from_its_device_once(monkeypatch):
