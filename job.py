@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import random
 import shlex
 import time
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ from configs import read_target_config
 from data import _exam
 from data._responses import HELD_OUT as HELD_OUT
 from data._responses import _shards, batches, write_responses
-from data.batches import Batches, frequent_tokens, split
+from data.batches import Batches, draw_anchors, frequent_tokens, split
 from data.benchmarks import BENCHMARKS, load_prompts
 from data.generate import compute_features
 from data.prepare import that_fit
@@ -296,14 +297,15 @@ def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer | None =
 
 def _watch_loss(plan: Plan, training: Run, data: Batches) -> None:
     """Has the run log its own loss on the held-out samples, always at the same anchors."""
-    count, device = len(plan.held_out_samples), plan.runtime.device
-    parts = split(count, 0, 1, plan.flags.micro_batch)
-    held_out = replace(data, samples=plan.held_out_samples, size=count, seed=0, parts=parts)
+    samples, device = plan.held_out_samples, plan.runtime.device
+    data = replace(data, parts=split(len(samples), 0, 1, plan.flags.micro_batch))
 
     @torch.no_grad()
     def measure(progress: float) -> float:
+        rng = random.Random(0)
+        parts = data.collate(samples, [draw_anchors(s, data.anchors, rng) for s in samples], rng)
         with torch.random.fork_rng([device] * (device.type == "cuda")), plan.runtime.autocast():
-            sums = [training.model(x, torch.tensor(progress).to(device)) for x, _ in held_out(0)]
+            sums = [training.model(part, torch.tensor(progress).to(device)) for part, _ in parts]
         return float(sum(part[0] for part in sums) / sum(part[1] for part in sums))
 
     training._held_out_loss = measure

@@ -18,10 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import kernel
 from cpu._guard import _Snapshot
 from cpu.fused import fuse
 from errors import note
-from kernel import Norm, Prefetching, _needs_gradient, _Packed, _stamp, build, native_lanes
+from kernel import Norm, Prefetching, _needs_gradient, _Packed, _stamp
 
 SMALLEST = 2**16  # weights; below this, a call's overhead outweighs the product
 
@@ -121,19 +122,20 @@ def pack(linear: nn.Linear, traceable: bool = False) -> nn.Module:
 
 @functools.cache
 def _miss_the_compiler() -> None:
-    cause = "our C gives wrong numbers here"
+    cause = "our C gives wrong numbers here. With it"
     try:
-        build(native_lanes())
+        kernel.build(kernel.native_lanes())
     except NotImplementedError as error:
-        cause = str(error)
+        cause = f"{error}. With it"
     except AttributeError:
-        cause = "this torch has no OpenMP for our C to run on"
+        cause = "this torch has no OpenMP for our C to run on. With it"
     except Exception as error:
         said = (getattr(error, "stderr", None) or b"").decode(errors="replace").splitlines()
-        cause = "no C compiler, such as gcc or clang, could build our kernel"
+        cause = "no C compiler could build our kernel. With gcc or clang"
         if said:
-            cause = f"our C does not compile ({next((x for x in said if 'error' in x), said[0])})"
-    note(f"{cause}, so decoding is about half as fast")
+            first = next((line for line in said if "error" in line), said[0])
+            cause = f"our C does not compile ({first}). With it"
+    note(f"{cause}, decoding is about twice as fast.")
 
 
 class LeanNorm(nn.Module):

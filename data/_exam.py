@@ -93,6 +93,6 @@ def _scores(exam: dict[str, Any]) -> torch.Tensor:
 
 def _student(freedom: float) -> float:
     """The |t| that is passed one time in twenty. With t = √ν tan θ, θ's density is cos^(ν-1)."""
-    angles = torch.linspace(0, math.pi / 2, 20001, dtype=torch.float64)
+    angles = torch.linspace(0, math.pi / 2, 8001, dtype=torch.float64)
     mass = (angles.cos() ** (freedom - 1)).cumsum(0)
     return math.sqrt(freedom) * math.tan(angles[torch.searchsorted(mass, 0.95 * mass[-1])])

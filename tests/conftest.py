@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import math
 import os
 import shutil
@@ -18,6 +19,8 @@ import train
 from checkpoint import DEFAULT_TARGET, find_folder
 from data import _exam
 from errors import UserError, run
+
+gc.set_threshold(100_000)  # as the commands do: searching torch for garbage takes long
 
 
 @pytest.fixture(autouse=True)

@@ -26,7 +26,7 @@ HAS_COMPILER = sys.platform == "linux" and bool(shutil.which("cc")) and os.geten
 needs_gcc = pytest.mark.skipif(not HAS_COMPILER, reason="needs Linux and a C compiler")
 # A training run of a second or two.
 TINY = ("--target", REFERENCE / "target", "--samples", 8, "--response-tokens", 12, "--length", 64)
-TINY += ("--batch", 4, "--anchors", 4)
+TINY += ("--batch", 4, "--anchors", 4, "--exam", 2)
 
 
 def stack(vocab=32, **changes):

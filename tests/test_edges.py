@@ -397,7 +397,7 @@ def test_on_a_mac_the_default_is_the_cpu_with_its_recipe_and_its_c(smol, monkeyp
 @needs_gcc
 def test_why_there_is_no_c_is_told_apart(spoil, cause, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(packing, "build", kernel.build.__wrapped__)
+        patch.setattr(kernel, "build", kernel.build.__wrapped__)
         spoil(patch)
         packing._miss_the_compiler.__wrapped__()
     assert re.search(cause, capsys.readouterr().err)

@@ -290,7 +290,7 @@ def test_a_mistake_in_the_rule_would_be_noticed(right, wrong):
     source = inspect.getsource(speculative.speculate)
     assert source.count(right) == 1
     exec(source.replace(right, wrong), names := dict(vars(speculative)))
-    assert not fits(*sampled_by(names["speculate"], Sampler(1.5)))
+    assert not fits(*sampled_by(names["speculate"], Sampler(1.5)), 200)
 
 
 def test_speculate_survives_a_broken_drafter_and_a_tiny_temperature():

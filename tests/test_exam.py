@@ -1,16 +1,17 @@
 """Did it help? The exam, what a run remembers of its code, and the comparison's statistics."""
 
+import random
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
+import helpers
 import pytest
 import torch
 from helpers import (
     REFERENCE,
     ROOT,
-    TINY,
     edit_json,
     json_lines,
     same_tensors,
@@ -33,12 +34,12 @@ from sample import load
 from speculative import Proposer
 
 TEXTS = (ROOT / "data/exam.txt").read_text(encoding="utf-8").splitlines()
+TINY = (*helpers.TINY, "--exam", 4)
 SHORT = ("--prompt", "Hi", "--max-new-tokens", 2, "--paper")
 
 
 @pytest.fixture
 def longer(monkeypatch):
-    monkeypatch.setattr(_exam, "PROMPTS", 4)
     monkeypatch.setattr(_exam, "TOKENS", 16)
 
 
@@ -81,10 +82,11 @@ def test_students_t_is_that_of_the_tables():
 def test_the_exam_has_the_rounds_of_real_decoding(kind, longer):
     folder = REFERENCE / kind if kind == "dflash" else ROOT / "tests/released/e1ab0c2/run/eagle3"
     model = load(REFERENCE / "target", folder, paper=True, device="cpu", max_new_tokens=16)
-    real = [measure(model.rounds(model.encode(text))).accepted for text in TEXTS]
-    exam = _exam.sit(model.decoder.proposer, model.setup.chat, 64)
+    order = random.Random(0).sample(TEXTS, 64)
+    real = [measure(model.rounds(model.encode(text))).accepted for text in order[:12]]
+    exam = _exam.sit(model.decoder.proposer, model.setup.chat, 12)
     found = zip(exam["tokens"], exam["rounds"], strict=True)
-    assert sorted(found) == sorted((sum(gains), len(gains)) for gains in real)
+    assert [*found] == [(sum(gains), len(gains)) for gains in real]
     assert len({*TEXTS}) == 64 and sum(exam["tokens"]) > sum(exam["rounds"])
 
 

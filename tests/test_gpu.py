@@ -253,7 +253,8 @@ def test_the_gpus_recipe_learns_with_one_target_pass_a_part(cli, monkeypatch):
         for line in json_lines(Path("out/dflare/log.jsonl").read_text(encoding="utf-8"))
         if "loss" in line
     ]
-    assert passes == [2] * 82 and not list(Path("out/data").glob("*/*.layer*"))
+    assert [n for n in passes if n != 1] == [2] * 82  # the one held-out sample goes alone
+    assert not list(Path("out/data").glob("*/*.layer*"))
     assert log[-1]["loss"] < 0.6 * log[0]["loss"] and log[-1]["accuracy_1"] > 0.3
 
 

@@ -65,7 +65,7 @@ def test_the_forecast_comes_before_any_data(cli, monkeypatch, token_seconds, hop
     monkeypatch.setattr(forecast, "_time_token", lambda *_: token_seconds)
     monkeypatch.setattr(forecast, "_time_step", lambda *_: 0.1)
     monkeypatch.setattr("data._responses.prepare", lambda *_: sys.exit(1))
-    err = cli("train", *TINY[:2], "--minutes", 2, ok=False).err
+    err = cli("train", *TINY[:2], "--minutes", 2, "--exam", 0, ok=False).err
     samples, tokens, steps = (
         int(n.replace(",", "")) for n in re.findall(r"[\d,]{2,}", err.split("forecast")[1])[:3]
     )
@@ -107,7 +107,7 @@ def test_the_report_sets_the_drafter_beside_lookup_or_gives_no_figure(cli, monke
     out = cli("train", *TINY, "--steps", 0, "--init", REFERENCE / "dflare", "--out", "good").out
     assert "lookup alone has τ" in out and "adds nothing" not in out
     monkeypatch.setattr(held_out, "FEWEST_ROUNDS", 500)
-    out = cli("train", *TINY, "--steps", 0, "--out", "dflash").out
+    out = cli("train", *TINY, "--steps", 0, "--out", "dflash", "--exam", 0).out
     assert "too few rounds" in out and "τ" not in out
     _, _, *arguments = shlex.split(out.split("next: ")[1])
     assert "drafter dflash (DFlare)" in cli("sample", *arguments, "--max-new-tokens", 2).err
@@ -283,4 +283,4 @@ def test_the_targets_weights_are_hashed_once(cli, folder, monkeypatch):
     hashed, digest = [], hashlib.file_digest
     monkeypatch.setattr(hashlib, "file_digest", lambda f, n: hashed.append(f.name) or digest(f, n))
     cli("train", *TINY, "--target", folder / "target", "--length", 128, "--passes", 1, "--steps", 3)
-    assert len(hashed) == len(set(hashed)) == 2
+    assert len(hashed) == len(set(hashed)) == 3  # with its tokenizer, and the drafter
