@@ -18,9 +18,9 @@ find_venv
 
 install() {  # where venv cannot make a pip, as on Colab, the system's installs into it
     if "$venv" -m pip --version > /dev/null 2>&1; then
-        "$venv" -m pip install --quiet --no-compile --disable-pip-version-check "$@"
+        "$venv" -m pip install --quiet --disable-pip-version-check "$@"
     elif "$python" -m pip --version > /dev/null 2>&1; then
-        "$python" -m pip --python "$venv" install --quiet --no-compile --disable-pip-version-check "$@"
+        "$python" -m pip --python "$venv" install --quiet --disable-pip-version-check "$@"
     else
         echo "error: $python has no pip. Install it, or name another Python in PYTHON." >&2
         exit 1
@@ -65,6 +65,7 @@ demo)
     ;;
 test)
     set_up dev
+    unset PYTHONDONTWRITEBYTECODE  # or else each of the many processes compiles the source again
     "$venv" -m pytest -n 2 --dist worksteal "$@"
     ;;
 bench)  # the page is the script. It runs aside, where no drafter of the user's is in the way.

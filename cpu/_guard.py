@@ -35,25 +35,25 @@ from kernel import _stamp, _Tuned
 # The `fingerprint` of each file as it is released: those that the C repeats, and then the others
 # that decide what a run learns. Whoever releases a change updates it here.
 _HASHES = {
-    "model.py": "a64f18b74e417d01",
-    "sampler.py": "fd0f370818e98b36",
-    "drafter.py": "6fd60fccf433ea49",
-    "speculative.py": "78eeffa4d778ccb1",
-    "lookup.py": "701c72c4f7183aa3",
-    "extras.py": "ef176756019ecf98",
-    "pace.py": "70317fe5c51355d4",
-    "trees.py": "0d7ffaef243a59b8",
-    "baselines/stepwise.py": "169f41d8de90cb73",
-    "baselines/eagle3.py": "8341e5372c8cb397",
-    "train.py": "91f3767e06b731e5",
-    "job.py": "6628f5f6bb833ef6",
-    "recipe.py": "c21917dd3d07fdab",
-    "optimizer.py": "dacc743b37b1c91a",
-    "scale.py": "186aa2164d783db9",
-    "data/_exam.py": "8d0fdf2ac519a7bd",
-    "replay.py": "4f700dc0c30f1ad4",
-    "data/batches.py": "7dae74f57a0bec27",
-    "data/generate.py": "51c2061eab9070b0",
+    "model.py": "e1b52d714e08137a",
+    "sampler.py": "659450b2efaaac2c",
+    "drafter.py": "18b749fabd874cf4",
+    "speculative.py": "d31219cd41b91810",
+    "lookup.py": "3b64ccb0f605e948",
+    "extras.py": "0a5c0c2ba60c77f0",
+    "pace.py": "d4f0cfc1241a871c",
+    "trees.py": "e8dd7e7a6deda588",
+    "baselines/stepwise.py": "0c63730cea1d62ae",
+    "baselines/eagle3.py": "4e54c6ce798a89c2",
+    "train.py": "f681b45b84028400",
+    "job.py": "68e05900c484ef4d",
+    "recipe.py": "aa445721844473d3",
+    "optimizer.py": "e08772d5236bf8df",
+    "scale.py": "08f04f1e93aaea78",
+    "data/_exam.py": "0aa29701367585e7",
+    "replay.py": "fc19ccaf48e08ebf",
+    "data/batches.py": "275eb27ae4ef7a0d",
+    "data/generate.py": "bafe6d2ff7c1a3e1",
 }
 _ROOT = Path(__file__).parent.parent
 # What each part depends on. A module follows those that it imports.
@@ -78,8 +78,8 @@ def _syntax(node: Any) -> Any:
         case ast.JoinedStr(parts):
             return "f", _syntax([part for part in parts if getattr(part, "value", 0) != ""])
         case ast.AST():
-            fields = [(name, x) for name, x in ast.iter_fields(node) if x not in (None, [])]
-            return type(node).__name__, [(name, _syntax(x)) for name, x in fields]
+            fields = ((name, x) for name, x in ast.iter_fields(node) if name != "ctx")
+            return type(node).__name__, [(k, _syntax(x)) for k, x in fields if x not in (None, [])]
     return ascii(node)
 
 
