@@ -1,14 +1,12 @@
 """Model folders: finding, loading and saving targets and drafters. See docs/formats.md."""
 
 import contextlib
-import difflib
 import glob
 import hashlib
 import logging
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial, partialmethod
@@ -44,7 +42,6 @@ from files import (
     json_file,
     read_json,
     read_tensors,
-    read_text,
     tensor_file,
     write_files,
 )
@@ -449,27 +446,6 @@ def _load_any(folder: Path, target: TargetConfig, runtime: Runtime) -> tuple[Any
     if kind == "eagle3":
         return _load_eagle(folder, target, runtime.like(drafter=True)), None
     return load_drafter(folder, target, runtime)
-
-
-def _code() -> dict[str, Any]:
-    """What a run remembers of its code. The diff is from the commit that released the hashes; if
-    git has none, an edited file is in it whole."""
-
-    def git(*words: str) -> str:
-        with contextlib.suppress(OSError):
-            done = subprocess.run(["git", *words], cwd=_guard._ROOT, capture_output=True)
-            return done.stdout.decode(errors="replace")
-        return ""
-
-    edits, diff = _guard._edits(*_guard._HASHES), list[str]()
-    release = git("log", "-1", "--format=%H", "--", "cpu/_guard.py").strip()
-    for file in edits:
-        texts = release and git("show", f"{release}:./{file}"), read_text(_guard._ROOT / file)
-        before, after = (text.splitlines(keepends=True) for text in texts)
-        diff += difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")
-    digest = hashlib.sha256(repr(_guard._HASHES | edits).encode()).hexdigest()[:16]
-    commit = git("rev-parse", "HEAD").strip() if release else None
-    return {"version": 1, "hash": digest, "commit": commit, "edits": edits, "diff": "".join(diff)}
 
 
 def _read_code(folder: Path) -> dict[str, Any]:

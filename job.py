@@ -39,7 +39,7 @@ from held_out import HeldOut
 from model import Target, TargetConfig
 from optimizer import initialise, make_optimizer
 from recipe import MINUTES, RECIPE, SCRATCH_MINUTES, TrainFlags, check, claim_folder, with_defaults
-from runs import STATE, Budget, Run
+from runs import STATE, Budget, Run, _code
 from runtime import World
 from weights import read_index, read_tensor
 
@@ -71,7 +71,7 @@ class Plan:
         self.other_method = _train_eagle if self.flags.drafter == "eagle3" else None
         self._read_prompts()
         self._choose_time()
-        self._code = checkpoint._code()  # now, as the files may be edited while it runs
+        self._code = _code()  # now, as the files may be edited while it runs
 
     def _choose_start(self, flags: TrainFlags) -> TrainFlags:
         """With --init, the drafter's kind and its target follow from that folder."""

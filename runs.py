@@ -1,11 +1,14 @@
-"""A training run's life: its budget, its log, its checkpoints, and stopping without loss."""
+"""A training run's life: its budget, its code, its log, its checkpoints, and stopping without loss."""
 
 import contextlib
+import difflib
+import hashlib
 import itertools
 import json
 import math
 import signal
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +20,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from cpu import _guard
 from data.prepare import BAR
 from errors import UserError, note
 from files import Writer, check_version, read_tensors, remove_partial, tensor_file, write_files
@@ -41,6 +45,27 @@ class Budget:
     seconds: float
     reserve: float
     began: float  # on the monotonic clock
+
+
+def _code() -> dict[str, Any]:
+    """What a run remembers of its code. The diff is from the commit that released the hashes; if
+    git has none, an edited file is in it whole."""
+
+    def git(*words: str) -> str:
+        with contextlib.suppress(OSError):
+            done = subprocess.run(["git", *words], cwd=_guard._ROOT, capture_output=True)
+            return done.stdout.decode(errors="replace")
+        return ""
+
+    edits, diff = _guard._edits(*_guard._HASHES), list[str]()
+    release = git("log", "-1", "--format=%H", "--", "cpu/_guard.py").strip()
+    for file in edits:
+        before = git("show", f"{release}:./{file}").splitlines(keepends=True) if release else []
+        after = (_guard._ROOT / file).read_text(encoding="utf-8").splitlines(keepends=True)
+        diff += difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")
+    digest = hashlib.sha256(repr(_guard._HASHES | edits).encode()).hexdigest()[:16]
+    commit = git("rev-parse", "HEAD").strip() if release else None
+    return {"version": 1, "hash": digest, "commit": commit, "edits": edits, "diff": "".join(diff)}
 
 
 class Run:

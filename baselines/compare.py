@@ -3,8 +3,7 @@
     python -m baselines.compare      # stop it at any time: it goes on where it was
 
 train.py trains each drafter from each seed. Then all take turns at the test prompts, as bench.py's
-methods do, each as one greedy chain over EAGLE-3's draft vocabulary.
-Leave the machine idle: a clock ends a run.
+methods do, each as one greedy chain with no extension. Leave the machine idle: a clock ends a run.
 The drafters are kept by their flags, so after an edit to the training, delete --out.
 """
 
@@ -60,7 +59,9 @@ class CompareFlags:
     out: str = flag("comparison", "for the drafters; sample.py would use one under ./out")
     data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
     json: bool = flag(False, "print JSON lines")
-    drafters: Sequence[str] = flag((), "time this EAGLE-3, DFlash and DFlare; train none", nargs=3)
+    drafters: Sequence[str] = flag(
+        (), "train none, but time this EAGLE-3, DFlash and DFlare on one draft vocabulary", nargs=3
+    )
 
 
 def trained(flags: CompareFlags, kind: str, *more: str) -> Path:
@@ -144,6 +145,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     longest = max(len(prompt) for prompts in (*sets.values(), built_in) for prompt in prompts)
     engine = setup.load(longest + flags.max_new_tokens)
     ids = _load_any(folders["EAGLE-3", 0], engine.target.config, engine.runtime)[0].vocabulary
+    ids = ids if flags.drafters else None
     runners = {"plain": Runner.of(_choose(engine, "plain"), engine)}
     about: list[dict[str, Any]] = [{"method": "plain"}, {"method": "lookup"}]
     runners["lookup"] = Runner.of(_choose(engine, "lookup"), engine)

@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from checkpoint import _code, _read_code, find_folder, read_origin
+from checkpoint import _read_code, find_folder, read_origin
 from data import _exam
 from errors import UserError, note
 from files import check_version, read_json
 from flags import CommonFlags, DecodingFlags, dashed
 from locate import Setup
+from runs import _code
 
 Exam = dict[str, Any]
 _IDLE = {"seed", "steps", "minutes", "data", "target", "exam", "save_seconds", "evaluations"}

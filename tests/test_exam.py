@@ -21,9 +21,9 @@ from helpers import (
 )
 from torch import nn
 
-import checkpoint
 import drafter
 import figures
+import runs
 from cpu import _guard
 from data import _exam
 from drafter import Drafter
@@ -216,7 +216,7 @@ def test_a_run_remembers_its_code(cli, monkeypatch, git):
 
 
 def test_the_released_hashes_are_those_of_todays_files():
-    assert checkpoint._code()["edits"] == {}
+    assert runs._code()["edits"] == {}
 
 
 def test_no_hidden_rule_decides_how_an_added_module_learns(cli, monkeypatch):
