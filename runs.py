@@ -1,4 +1,4 @@
-"""A training run's life: its budget, its code, its log, its checkpoints, and stopping without loss."""
+"""A training run's life: its budget, code, log and checkpoints, and stopping without loss."""
 
 import contextlib
 import difflib
