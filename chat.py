@@ -113,6 +113,10 @@ class Chat:
     def __reduce__(self) -> Any:
         raise TypeError("a loaded model cannot be pickled. Call `load` in each process.")
 
+    def __copy__(self) -> "Chat":  # which would otherwise go by `__reduce__`
+        vars(twin := object.__new__(type(self))).update(vars(self))
+        return twin
+
     @functools.cached_property
     def _thinks(self) -> bool:
         """By the prompt as it is rendered, since a template need not obey --thinking."""

@@ -155,6 +155,9 @@ def _with_base(folder: Path) -> Path:
         if base.resolve() == folder.resolve():
             return folder
         read_index(base)
+        configs = [p / "config.json" for p in (base, folder) if (p / "config.json").exists()]
+        if beside and len({repr(Config(path).get("vocab_size")) for path in configs}) > 1:
+            raise UserError("its vocabulary has another size")
     except UserError as error:
         cause = f"{config.path}: its base, {name}, cannot be loaded ({str(error).split('. ')[0]})."
         if not beside:

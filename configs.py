@@ -54,15 +54,16 @@ NOT_IMPLEMENTED_IN_DRAFTERS: dict[str, tuple[str, tuple[object, ...]]] = {
 # Every trainer has keys of its own. One that is set, and speaks of the network, is refused unless
 # we obey it, or know that it only concerns training.
 _OF_THE_NETWORK = re.compile(
-    "layer|norm|rope|rotary|att(entio)?n|window|causal|bias|scal(e|ing)|softcap|conv_|head|embed"
-    "|hidden|proj|mask|taps?(_|$)|aux|residual|activation|expert|fc(_|$)|gat(e|ing)|parallel"
+    "(^|_)(layer|rope|rotary|att(entio)?n|window|causal|bias|scal(e|ing)|softcap|conv_|head|embed"
+    "|hidden|proj|mask|taps?(_|$)|aux|residual|activation|expert|fc(_|$)|gat(e|ing)|parallel)|norm"
 )
 _UNDERSTOOD = re.compile(
     r"_.*|nanodflash.*|output_(attentions|hidden_states)|.*(dropout|loss|_backend|_implementation).*"
-    "|(target_)?hidden_size|num_(hidden_layers|attention_heads|key_value_heads)|head_dim|layer_types"
+    "|.*hidden_size|num_(hidden_layers|attention_heads|key_value_heads)|head_dim|layer_types"
     "|rms_norm_eps|rope_(theta|scaling|parameters)|max_(position_embeddings|window_layers)"
-    "|(use_)?sliding_window|tie_word_embeddings|mask_token_id|(target|base)_model.*"
+    "|(use_)?sliding_window|tie_word_embeddings|mask_token_id|.*_key"
 )
+_ON_IN_OURS = re.compile(".*(qk_norm|layernorm)")  # so false, too, asks for another network
 
 
 class Config:
@@ -88,7 +89,8 @@ class Config:
         )
         for key, value in self.values.items():
             known = key in (*table, *obeyed) or _UNDERSTOOD.fullmatch(key)
-            if value and not known and _OF_THE_NETWORK.search(key.lower()):
+            asks = value or (value is False and _ON_IN_OURS.fullmatch(key))
+            if asks and not known and _OF_THE_NETWORK.search(key.lower()):
                 raise UserError(
                     f"{self.path}: {key} may ask for a network that is not implemented. If it "
                     "changes nothing, delete the key; or else choose another drafter."

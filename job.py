@@ -33,7 +33,7 @@ from data.store import Sample, Shard
 from drafter import Drafter, DrafterConfig
 from errors import UserError, command, harmless, note
 from extras import Extras
-from files import Writer, json_file, lock, open_tensors, write_files
+from files import Writer, json_file, lock, open_tensors, read_json, write_files
 from flags import _each
 from held_out import HeldOut
 from model import Target, TargetConfig
@@ -72,6 +72,12 @@ class Plan:
         self._read_prompts()
         self._choose_time()
         self._code = _code()  # now, as the files may be edited while it runs
+        out, edits = Path(self.flags.out), self._code["edits"]
+        if (out / STATE).exists() and (before := checkpoint._read_code(out)) != edits:
+            note(f"warning: the run in {out} had other code so far, and remembers both edits")
+            old = str(read_json(out / checkpoint._CODE).get("diff")) if before else ""
+            diff = old + self._code["diff"] * (self._code["diff"] not in old)
+            self._code |= {"edits": before | edits, "diff": diff}
 
     def _choose_start(self, flags: TrainFlags) -> TrainFlags:
         """With --init, the drafter's kind and its target follow from that folder."""

@@ -102,6 +102,7 @@ def compare(names: list[str], flags: CommonFlags, target: str | None) -> list[di
         if rows:
             difference, (low, high) = _exam.estimate(groups[0], group)
             verdict = "better" if low > 0 else "worse" if high < 0 else "no clear difference"
+            verdict = verdict if len(base["answers"]) > 1 else "one prompt cannot tell"
             row |= {"difference": difference, "difference_interval": [low, high]}
             row |= {"verdict": verdict, "differs": (differs := _differences(groups[0], group))}
             if "steps" in differs:

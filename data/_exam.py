@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from chat import Chat, Prompt
-from cpu._guard import _edits
 from data.prepare import Source, _file_hash, prepare
 from errors import UserError
 from files import cache_folder
@@ -37,9 +36,7 @@ def sit(proposer: Proposer, chat: Chat, count: int | None = None) -> dict[str, A
     if len(prompts := [prompt for prompt in prompts if len(chat.encode(prompt)) <= room]) < 2:
         raise UserError("the target's context is too short for the exam")
     source, count = Source(target, chat, prompts, TOKENS, room + TOKENS), count or PROMPTS
-    # An edited target writes other responses, which other checkouts must not take for theirs.
-    folder = cache_folder() / "exams" / "-".join([source.key(), *_edits("model.py").values()])
-    shards = prepare(source, folder, (), 0, World(), count)
+    shards = prepare(source, cache_folder() / "exams" / source.key(), (), 0, World(), count)
     answers, results = [], []
     for sample in [sample for shard in shards for sample in shard.samples][:count]:
         # Training's features are rounded, and would now and then give other drafts than decoding's.

@@ -16,6 +16,7 @@ import torch
 from tqdm import tqdm
 
 from chat import Chat, Prompt
+from cpu._guard import _edits
 from data.generate import Row, compute_features, self_prompted, write_rows
 from data.openings import read_openings
 from data.store import VERSION, Shard, feature_files, layer_path, read_shards, write_shard
@@ -70,7 +71,8 @@ class Source:
         first = f" {self.first}" * bool(self.first)
         dtype = str(self.target.norm.weight.dtype).removeprefix("torch.float32")
         described = json.dumps([prompts, template, sizes], default=str)
-        digest.update((described + dtype + first).encode())
+        edits = "".join(_edits("model.py", "data/generate.py").values())  # they write other text
+        digest.update((described + dtype + first + edits).encode())
         return digest.hexdigest()[:16]
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """Users' prompt files. Whatever is broken or ambiguous is named by its file and line."""
 
+import ast
 import contextlib
 import csv
 import gzip
@@ -71,27 +72,31 @@ def _conversations(rows: Iterator[tuple[Any, str]], key: str | None) -> Iterator
     for row, where in rows:
         cells = row if isinstance(row, dict) else {}
         tree = _column(cells, "prompt", where) if "message_tree_id" in cells else None
-        if isinstance(thread := _column(cells, "thread", where), list):
+        other = name != "text" if key else cells.keys() & {*KEYS} - {"text"}  # holds the prompt
+        in_tree = cells.keys() & {"parent_id", "message_id"} and "text" in cells and _is_turn(cells)
+        thread = None if other or "text" in cells else _column(cells, "thread", where)
+        if isinstance(thread, list):
             yield {name: thread}, where
-        elif isinstance(tree, dict) or cells.keys() >= {"parent_id", "role", "text"}:
+        elif isinstance(tree, dict) or (in_tree and not other):
             waiting = [(tree or row, cells.get("parent_id"))]
             while waiting:
                 node, parent = waiting.pop()
                 if not isinstance(node, dict) or not isinstance(node.get("replies") or [], list):
                     raise UserError(f"{where}: replies is no list of messages. Make it one.")
                 id = str(node.get("message_id", node.get("id", f"{where} {len(nodes)}")))
-                nodes[id] = {"role": node.get("role"), "content": node.get("text")}, parent, where
+                role = ROLES.get(said := str(node.get("role")).lower(), said)
+                nodes[id] = {"role": role, "content": node.get("text")}, parent, where
                 waiting += [(reply, id) for reply in reversed(node.get("replies") or [])]
         else:
             yield row, where
     for message, parent, where in nodes.values():
         thread = [message]
-        while parent not in (None, "") and str(message["role"]).lower() != "assistant":
+        while parent not in (None, "") and message["role"] != "assistant":
             if str(parent) not in nodes or len(thread) > len(nodes):
                 raise UserError(f"{where}: parent_id leads to no first message. Keep whole trees.")
             earlier, parent, _ = nodes[str(parent)]
             thread.insert(0, earlier)
-        if str(message["role"]).lower() != "assistant":
+        if message["role"] != "assistant":
             yield {name: thread}, where
 
 
@@ -331,8 +336,10 @@ def _column(row: dict[str, Any], key: str, where: str) -> Any:
         return parse(value.lstrip(), 0, f"{where}, {key}", "Write the list as JSON.")[0]
     if key in (*_PASSAGES, *_SYSTEM) or not isinstance(value, str):
         return value
-    if re.fullmatch(r"(?s)\s*\[\s*\{(?=.*'(role|from)': )(?=.*'(content|value)': )'.*\]\s*", value):
-        raise UserError(f"{where}: {key} is a conversation as Python prints it. Write it as JSON.")
+    if re.match(r"\s*\[\s*\{'", value):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if all(map(_is_turn, ast.literal_eval(value.strip()))):
+                raise UserError(f"{where}: {key} is a list as Python prints it. Write it as JSON.")
     if re.match(r"\s*[\[{]", value):  # a conversation, a tree of them, or just text in brackets
         with contextlib.suppress(UserError):
             found, end = parse(text := value.strip(), 0, where, "")
@@ -422,10 +429,7 @@ def to_messages(value: Any, where: str) -> Messages:
         raise UserError(f"{where}: a prompt is text or a list of messages. Make this one of them.")
     messages = []
     for turn in value:
-        if turn.keys() >= {
-            "message_id",
-            "text",
-        }:  # OpenAssistant's, whose other keys are not for the template
+        if turn.keys() >= {"message_id", "text"}:  # OpenAssistant's other keys are for no template
             turn = {"role": turn.get("role"), "content": turn.get("text")}
         role = turn.get("role") or turn.get("from")
         content = next((turn[key] for key in _WORDS if turn.get(key) is not None), None)

@@ -1,5 +1,6 @@
 """Ordinary files, folders and machines: nothing is misread, and each refusal names its cause."""
 
+import copy
 import csv
 import json
 import os
@@ -94,6 +95,8 @@ NODES += [node("a2", "r", "Five minutes."), node("a3", "q", "No.")]
 def test_openassistants_rows_and_trees(kind):
     assert read(table(kind, NODES)) == read(f"p.{kind}", "text") == [TALK[:1], TALK]
     assert read(table(kind, NODES[::-1])) == [TALK, TALK[:1]]
+    root = {key: value for key, value in NODES[0].items() if key != "parent_id"}
+    assert read(table("jsonl", [root, NODES[1] | {"role": "GPT"}, NODES[2]])) == [TALK[:1], TALK]
     branch = NODES[1] | {"replies": [NODES[2] | {"replies": [NODES[3]]}]}
     tree = {"message_tree_id": "q", "prompt": NODES[0] | {"replies": [branch, NODES[4]]}}
     assert read(table(kind, [tree])) == [TALK[:1], TALK]
@@ -111,6 +114,15 @@ def test_threads_and_padded_roles(kind):
         read(table(kind, [{"messages": [TALK[0] | {"message_id": 1}]}]))[0][0]["content"]
         == "Is it far?"
     )
+
+
+def test_rows_that_only_look_like_openassistants():
+    for row, key in (
+        ({"prompt": "Is it far?", "thread": ["a", "b"]}, None),
+        (NODES[2] | {"question": "Is it far?"}, "question"),
+        ({"text": "Is it far?", "role": "nurse", "parent_id": 7}, None),
+    ):
+        assert read(table("jsonl", [row]), key) == [TALK[:1]]
 
 
 def test_parquets_padding_goes_and_a_null_that_is_meant_stays():
@@ -131,6 +143,7 @@ def test_a_conversation_that_is_stored_as_text(kind, key):
         read(table(kind, [{key: str(TALK)}]), named)
     texts = ["[1, 2]", "[]", "[sic] why?", '[{"role": "admin", "value": 1}]', '{"a": 1}']
     texts += [json.dumps(TALK) + " Explain this.", "[{'value': 3}]"]
+    texts += ["[{'role': 'admin', 'value': 3}] and what is in [x]"]
     assert read(table(kind, [{key: text} for text in texts]), named) == [
         [say("user", t)] for t in texts
     ]
@@ -181,6 +194,7 @@ def test_eagle3_as_its_trainers_publish_it(cli):
             dict,
             {"architectures": ["LlamaForCausalLM"], "norm_output": False, "attention_dropout": 0.1},
         ),
+        (dict, {"lm_head_key": "a", "embed_weight_key": "b", "num_lookahead_tokens": 4}),
         (lambda t: t | {"embed_tokens.weight": torch.ones(512, 64)}, {}),
     ):
         found = eagle(change, **config)
@@ -195,6 +209,7 @@ def test_eagle3_as_its_trainers_publish_it(cli):
 
 KEYS = {"norm_output": True, "norm_before_residual": True, "fc_norm": True, "is_neox_style": False}
 KEYS |= {"rope_is_neox_style": False, "attention_sink_bias": True, "tap_layers": [0, 1, 2]}
+KEYS |= {"target_model_layer_ids": [1], "use_qk_norm": False, "input_layernorm": False}
 
 
 @pytest.mark.parametrize("key", KEYS)
@@ -229,6 +244,14 @@ def test_an_adapter_beside_its_merged_weights_is_applied_once(target, capsys):
     assert "warning" not in capsys.readouterr().err
     same_logits("both", merged)
     assert capsys.readouterr().err.count("move adapter_config.json away") == 1
+
+
+def test_an_adapter_beside_a_base_that_was_resized(target, capsys):
+    merged = add_adapter(target, Path("both"))
+    shutil.copytree(target, "both", dirs_exist_ok=True)
+    edit_json(target / "config.json", vocab_size=500)
+    same_logits("both", merged)
+    assert "another size" in capsys.readouterr().err
 
 
 def test_an_adapter_needs_no_right_to_make_links(target, monkeypatch):
@@ -440,6 +463,7 @@ def test_what_a_loaded_model_cannot_do_names_its_cause(monkeypatch):
             model.target.load_state_dict(model.target.state_dict(), strict)
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(model)
+    assert copy.copy(model.setup.chat).template is model.setup.chat.template
     for name, value in [
         *(("stop", x) for x in (5, [5], "\ud800", b"a")),
         ("repetition_penalty", 1e-39),

@@ -211,8 +211,24 @@ def test_a_run_remembers_its_code(cli, monkeypatch, git):
     )
     assert "mine/code.json has its diff" in cli("sample", "--drafter", "mine", *SHORT).err
     assert compared(cli, "base", "mine")[0][1]["differs"] == {"code": "drafter.py"}
+    assert "other code" in cli("train", "--resume", "--out", "mine", "--steps", 2).err
+    assert read_json(Path("mine/code.json"))["diff"] == mine["diff"]
+    assert read_json(Path("mine/exam.json"))["edits"] == mine["edits"]
     edit_json(Path("base/code.json"), hash="of an older release")
     assert "warning" not in cli("sample", "--drafter", "base", *SHORT).err
+
+
+@pytest.mark.parametrize("file", ["model.py", "data/generate.py"])
+def test_code_that_writes_other_responses_shares_none(cli, monkeypatch, file):
+    cli("train", *TINY, "--steps", 1, "--out", "base")
+    monkeypatch.setitem(_guard._HASHES, file, "another")
+    cli("train", *TINY, "--steps", 1, "--out", "mine")
+    assert len([*Path("cache/exams").iterdir()]) == len([*Path("out/data").iterdir()]) == 2
+
+
+def test_one_prompt_gives_no_verdict(cli):
+    cli("train", *TINY, "--steps", 1, "--exam", 1)
+    assert "cannot tell" in compared(cli, "out/dflare", REFERENCE / "dflare")[0][1]["verdict"]
 
 
 def test_the_released_hashes_are_those_of_todays_files():
