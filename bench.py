@@ -38,7 +38,7 @@ from extras import Extras
 from kernel import _Packed, in_huge_pages
 from locate import Setup, trained_drafters
 from measure import Result, measure, repetition, speed, tau
-from model import Target, causal
+from model import Target, TargetConfig, causal
 from packing import Single
 from peers import Method, Peers, installed
 from runtime import Runtime
@@ -294,7 +294,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows = _take_turns(runners, title, prompts, setup, engine, flags.max_new_tokens, flags.seed)
         bandwidth = _bandwidth(engine)
         used = _streamed(engine.target) * rows[0]["tokens_per_second"]
-        rows[0] |= {"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_share": used / bandwidth}
+        if type(engine.target.config) is TargetConfig:  # of others, we cannot tell what is read
+            rows[0] |= {"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_share": used / bandwidth}
         if flags.json:
             about = {"set": title, "runtime": str(engine.runtime), "temperature": flags.temperature}
             about["processor"] = torch.cpu.get_capabilities().get("cpu_name")

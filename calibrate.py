@@ -19,7 +19,7 @@ from model import Target
 from pace import Costs
 from runtime import Runtime
 from sampler import Sampler
-from speculative import KEY_MULTIPLE, Decoder, Draft, Proposer
+from speculative import KEY_MULTIPLE, Decoder, Draft, Proposer, chain
 from trees import TreeProposer
 
 VERSION = 2
@@ -44,7 +44,7 @@ class Blank(Proposer):
         self.real.observe(features, positions)
 
     def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
-        return Draft(text[: self.size], keys[: self.size] // 2, keys[0] == 0)
+        return chain(text[: self.size])
 
 
 @torch.inference_mode()

@@ -14,7 +14,7 @@ from jinja2.utils import Namespace
 
 from errors import UserError, first_line, note
 from files import read_json, read_text
-from tokenizer import Tokenizer, _tokenizer_config, any_of
+from tokenizer import _any_tokenizer, _tokenizer_config, any_of
 
 Messages = list[dict[str, Any]]
 
@@ -24,6 +24,7 @@ class Prompt:
     messages: Messages
     source: str = "the prompt"  # its file and line, for error messages
     tools: list[Any] | None = None
+    _continued: bool = False  # the target goes on with the last message, and opens no new one
 
     @staticmethod
     def of(text: str, source: str = "the prompt") -> "Prompt":
@@ -63,7 +64,7 @@ class Chat:
         self, folder: Path, system: str | None = None, thinking: bool = False, raw: bool = False
     ) -> None:
         self.folder, self.system, self.thinking, self.raw = folder, system, thinking, raw
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = _any_tokenizer(folder)
         self.find_special = any_of(self.tokenizer.special)
         config = _tokenizer_config(folder)
         path = folder / "config.json"
@@ -163,10 +164,20 @@ class Chat:
                 self.note(f"the prompts have {name}, which the target's template does not show")
         if not (template := self.tool_template if tools else self.template):
             return "\n\n".join(message["content"] or "" for message in messages), shield
+        end = f"{shield}{shield} "  # what follows it is cut. A template that trims takes its space.
+        if prompt._continued:
+            messages[-1]["content"] = (messages[-1]["content"] or "") + end
         try:
-            options = {"add_generation_prompt": True, "enable_thinking": self.thinking}
-            given = {"messages": messages, "tools": tools, "documents": None}
-            return template.render(**given, **options, **self.names), shield
+            options = {"add_generation_prompt": not prompt._continued, "tools": tools}
+            given = {"messages": messages, "documents": None, "enable_thinking": self.thinking}
+            text = template.render(**given, **options, **self.names)
+            if prompt._continued:
+                text = (
+                    text[: text.rindex(end)]
+                    if end in text
+                    else text[: text.rindex(end[:2])].rstrip()
+                )
+            return text, shield
         except Exception as error:  # a template is a program, and can fail in any way
             raise UserError(
                 f"the chat template of {self.folder} rejects {prompt.source} "

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial, partialmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -46,10 +46,14 @@ from files import (
     write_files,
 )
 from flags import MAX_BLOCK
+from foreign._drafter import PublishedConfig, PublishedDrafter
+from foreign._target import ForeignConfig, ForeignTarget, with_transformers
 from model import Target, TargetConfig
 from runtime import Runtime
-from tokenizer import Tokenizer, _tokenizer_config
+from tokenizer import _VOCABULARIES, _any_tokenizer, _tokenizer_config
 from weights import (
+    _NO_PICKLES,
+    Index,
     _lora_config,
     _read_lora,
     _weight_files,
@@ -80,7 +84,7 @@ _OFFICIAL = re.compile(  # the names of the authors' tensors
 
 @dataclass(frozen=True)
 class Origin:
-    """What a drafter was trained for. Published drafters do not say."""
+    """What a drafter was trained for. Of published drafters, only the speculators format says."""
 
     target: str
     thinking: bool = False
@@ -104,7 +108,7 @@ def _kind(folder: Path) -> str:
     config, index = Config(folder / "config.json"), {}
     with contextlib.suppress(UserError):  # damage is for the loader to report
         index = read_index(folder)
-    name = str(config.get("architectures")).lower()
+    name = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
     if "eagle3" in name or not config.values.keys() & _BLOCK_KEYS:
         return "eagle3" if _is_drafter(config) or "fc.weight" in index else "model"
     flare = "layer_fusion_weights" in index if index else "dflare" in name
@@ -151,7 +155,10 @@ def _with_base(folder: Path) -> Path:
     try:
         if not isinstance(name := config.get("base_model_name_or_path"), str):
             config.wrong("base_model_name_or_path", "a hub name or a folder")
-        read_target_config(base := _fetch(name, config.get("revision")))
+        if isinstance(
+            read_target_config(base := _fetch(name, config.get("revision"))), ForeignConfig
+        ):
+            raise UserError("it is quantised or of a family that model.py lacks")
         if base.resolve() == folder.resolve():
             return folder
         read_index(base)
@@ -161,7 +168,8 @@ def _with_base(folder: Path) -> Path:
     except UserError as error:
         cause = f"{config.path}: its base, {name}, cannot be loaded ({str(error).split('. ')[0]})."
         if not beside:
-            fix = "Point base_model_name_or_path at the unquantised model's folder or hub name."
+            fix = "Point base_model_name_or_path at the unquantised model's folder or hub name, "
+            fix += "or merge the two with PEFT."
             raise UserError(f"{cause} {fix}") from None
         fix = "If they include it already, move adapter_config.json away."
         note(f"warning: {cause} So the adapter is added to the weights beside it. {fix}")
@@ -221,7 +229,9 @@ def _fetch(name: str, revision: object = None) -> Path:
     if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
         if (kind := _kind(folder)) == "model":
             read_target_config(folder)
-            Tokenizer(folder)
+            if not (folder / "tokenizer.json").exists():
+                download((*_VOCABULARIES, "added_tokens.json"))
+            _any_tokenizer(folder)
         elif kind != "eagle3":
             read_drafter_config(folder, kind == "dflare")
     if (folder / "adapter_config.json").exists():
@@ -242,7 +252,9 @@ def lasting_name(name: str) -> str:
 @torch.inference_mode(False)  # whose tensors do not count writes, so edits would go unseen
 def load_target(folder: Path, runtime: Runtime) -> Target:
     folder = _with_base(folder)
-    config, index = read_target_config(folder), read_index(folder)
+    if isinstance(config := read_target_config(folder), ForeignConfig):
+        return _load_foreign(folder, config, runtime)
+    index = read_index(folder)
     others = [name for name in index if not re.match(r"model\.|lm_head\.|[^.]*$", name)]
     if 0 < len(others) < len(index) / 2:  # such as the value head of a policy
         note(f"leaving out {others[0]} and its like, which are no part of the language model")
@@ -273,6 +285,21 @@ def load_target(folder: Path, runtime: Runtime) -> Target:
     return target
 
 
+def _load_foreign(folder: Path, config: TargetConfig, runtime: Runtime) -> Target:
+    if (folder / "adapter_config.json").exists():
+        _lora_config(folder).refuse("an adapter on a model that transformers runs")
+    if {path.suffix for path in _weight_files(folder)} != {".safetensors"}:
+        raise UserError(f"{folder} has no model.safetensors. {_NO_PICKLES}")
+    kind = Config(folder / "config.json").get("model_type")
+    with with_transformers(f"{folder} ({kind}) is not implemented") as transformers:
+        safe = {"trust_remote_code": False, "use_safetensors": True, "output_loading_info": True}
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        model, report = load(folder, dtype=runtime.dtype, **safe)
+        if missing := sorted(report["missing_keys"]):  # which it would fill at random
+            raise UserError(f"{folder} lacks the tensor {missing[0]}. Restore the folder.")
+        return ForeignTarget(model.to(runtime.device).requires_grad_(False), config)
+
+
 def target_files(target: Target) -> dict[str, Writer]:
     tensors = in_dtype(stored_tensors(target, target.config, "model."), torch.bfloat16)
     return {
@@ -284,7 +311,8 @@ def target_files(target: Target) -> dict[str, Writer]:
 def read_origin(folder: Path) -> Origin | None:
     config = Config(folder / "config.json") if _kind(folder) == "eagle3" else drafter_values(folder)
     if not (values := config.section("nanodflash")):
-        return None
+        verifier = Config(config.path, config.section("speculators_config")).section("verifier")
+        return Origin(name) if isinstance(name := verifier.get("name_or_path"), str) else None
     ours = Config(config.path, values)
     check_version(ours.get("version"), VERSION, config.path)
     if not isinstance(ours.get("target"), str):
@@ -298,10 +326,12 @@ def is_flare(folder: Path) -> bool:
 
 def check_fit(folder: Path, drafter: DrafterConfig, target: TargetConfig) -> None:
     resized = 0.95 * drafter.vocab_size <= target.vocab_size <= 1.05 * drafter.vocab_size + 256
+    resized = resized and not isinstance(drafter, PublishedConfig)
     rows = drafter.vocab_size if resized else target.vocab_size
+    depth = drafter.target_layers or max(target.layers, max(drafter.taps) + 2)
     for what, wanted, found in (
         ("width", drafter.width, target.width),
-        ("depth", drafter.target_layers, target.layers),
+        ("depth", depth, target.layers),
         ("vocabulary size", drafter.vocab_size, rows),
     ):
         if wanted != found:
@@ -313,7 +343,7 @@ def check_fit(folder: Path, drafter: DrafterConfig, target: TargetConfig) -> Non
 
 def _read_block_config(folder: Path, target: TargetConfig) -> DrafterConfig:
     check_fit(folder, config := read_drafter_config(folder, _kind(folder) == "dflare"), target)
-    return config
+    return replace(config, target_layers=target.layers)
 
 
 @torch.inference_mode(False)
@@ -328,11 +358,29 @@ def load_drafter(folder: Path, target: TargetConfig, runtime: Runtime) -> tuple[
     if extras.vocabulary is not None:
         extras.vocabulary = extras.vocabulary[extras.vocabulary < rows]
     with torch.device("meta"), _Uninitialised():
-        drafter = Drafter(config)
-    check_shapes(folder, index, stored_tensors(drafter, config))
+        published = isinstance(config, PublishedConfig)
+        drafter = PublishedDrafter(cast(Any, config), index) if published else Drafter(config)
     like = runtime.like(drafter=True)
+    if isinstance(drafter, PublishedDrafter):
+        index = {name: index[name] for name in index if not name.startswith("confidence_head.")}
+        count = drafter.config.draft_tokens or rows
+        drafter.vocabulary = _pop_vocabulary(folder, index, count, rows).to(like.device)
+    check_shapes(folder, index, stored_tensors(drafter, config))
     fill(drafter, config, "", index, like)
     return drafter.eval(), extras.to(like)
+
+
+def _pop_vocabulary(folder: Path, index: Index, count: int, rows: int) -> Tensor:
+    """Takes d2t and t2d out of the index. Logit i is of token i + d2t[i], and t2d marks those."""
+    tables: Index = {name: index.pop(name) for name in ("d2t", "t2d") if name in index}
+    sizes = {"d2t": count} if "d2t" in tables or count != rows else {}
+    sizes |= {"t2d": rows} if "t2d" in tables else {}
+    check_shapes(folder, tables, {name: torch.empty(size) for name, size in sizes.items()})
+    ids = torch.arange(count) + (read_tensor(tables, "d2t").long() if "d2t" in tables else 0)
+    marked = read_tensor(tables, "t2d").nonzero()[:, 0] if "t2d" in tables else ids.unique()
+    if not (ids.sort().values.equal(marked) and 0 <= marked[0] <= marked[-1] < rows):
+        raise UserError(f"{folder}: d2t and t2d name different tokens. Restore the folder.")
+    return ids
 
 
 def _extras_version(tensors: dict[str, Tensor]) -> int:
@@ -416,15 +464,10 @@ def _load_eagle(folder: Path, target: TargetConfig, like: Tensor) -> Eagle3:
     names = {re.sub(r"^layers\.0\.", "midlayer.", name): name for name in stored}
     index = {name: stored[names[name]] for name in names.keys() - {"embed_tokens.weight"}}
     count = Config(folder / "config.json").integer("draft_vocab_size", config.vocab_size)
+    ids = _pop_vocabulary(folder, index, count, config.vocab_size)
     with torch.device("meta"), _Uninitialised():
-        drafter = Eagle3(config, torch.empty(count))
-        tables = {"d2t": torch.empty(count)} if "d2t" in index or count != config.vocab_size else {}
-        tables |= {"t2d": torch.empty(config.vocab_size)} if "t2d" in index else {}
-    check_shapes(folder, index, stored_tensors(drafter, config) | tables)
-    ids = torch.arange(count) + (read_tensor(index, "d2t").long() if "d2t" in index else 0)
-    marked = read_tensor(index, "t2d").nonzero()[:, 0] if "t2d" in index else ids.unique()
-    if not (ids.sort().values.equal(marked) and 0 <= marked[0] <= marked[-1] < config.vocab_size):
-        raise UserError(f"{folder}: d2t and t2d name different tokens. Restore the folder.")
+        drafter = Eagle3(config, ids)
+    check_shapes(folder, index, stored_tensors(drafter, config))
     fill(drafter, config, "", index, like, read=lambda name, read: read(names[name]))
     drafter.vocabulary, drafter.scales = ids.to(like.device), like.new_ones(drafter.scales.shape)
     return drafter.eval()

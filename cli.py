@@ -20,7 +20,7 @@ ROOMS = {
     "beyond the papers": "trees lookup extras pace baselines",  # whose compare.py is a command
     "plumbing": "errors files flags",
     "devices": "runtime packing kernel cpu compiled scale",
-    "formats": "configs weights checkpoint tokenizer chat bpe",
+    "formats": "configs weights checkpoint tokenizer chat bpe foreign",
     "decoding, assembled": "engine calibrate locate measure replay",
     "training": "data recipe optimizer runs held_out scratch job",
     "commands": "train sample bench ablate figures gpu_check cli peers tables",

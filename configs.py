@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,12 +11,15 @@ from drafter import DFLARE, DFLASH, DrafterConfig
 from errors import UserError
 from files import read_json
 from flags import MAX_BLOCK
+from foreign._drafter import PublishedConfig, UntruncatedYarn
+from foreign._target import shape_of, with_transformers
 from model import Llama3Scaling, StackConfig, TargetConfig, YarnScaling
 from tokenizer import _added_tokens, _tokenizer_config
 
 MAX_LAYERS, MAX_SIZE = 512, 2**24
 _VARIANT = "NanoDFlashVariantModel"  # the architecture of what is neither DFlash nor DFlare
 _BLOCK_KEYS = {"dflash_config", "num_target_layers", "target_layer_ids", "speculators_config"}
+_BLOCK_KEYS |= {"speculators_model_type"}
 
 # Each key, what it belongs to, and the values at which it does nothing (as does null).
 NOT_IMPLEMENTED: dict[str, tuple[str, tuple[object, ...]]] = {
@@ -66,6 +69,19 @@ _UNDERSTOOD = re.compile(
 _ON_IN_OURS = re.compile(".*(qk_norm|layernorm)")  # so false, too, asks for another network
 
 
+# What `PublishedConfig` stands for; and DSpark's confidence head, whose job our pacer does.
+_PUBLISHED = "attention_bias final_logit_softcapping output_multiplier input_embedding_scale causal"
+_PUBLISHED += " is_causal sample_from_anchor markov_rank markov_head_type projector_type"
+_PUBLISHED += " draft_vocab_size attention_mode enable_confidence_head confidence_head_alpha"
+_PUBLISHED += " confidence_head_with_markov"
+_SPECULATORS = "speculators_config speculators_model_type transformer_layer_config"
+_SPECULATORS += " aux_hidden_state_layer_ids sliding_window_non_causal"
+
+
+class _Unsupported(UserError):
+    """Nothing is damaged, but we lack it."""
+
+
 class Config:
     """The values of one config file, read with checks."""
 
@@ -79,7 +95,7 @@ class Config:
         raise UserError(f"{self.path}: {key} is {found}; it should be {expected}.")
 
     def refuse(self, what: str) -> NoReturn:
-        raise UserError(f"{self.path}: {what} is not implemented. {self._instead}")
+        raise _Unsupported(f"{self.path}: {what} is not implemented. {self._instead}")
 
     def _refuse_other_networks(self, *obeyed: str) -> None:
         """The one rule for a drafter's keys: each is obeyed, is idle, or is refused by name."""
@@ -157,13 +173,14 @@ def read_stack(config: Config, default_head_dim: int | None) -> dict[str, Any]:
         if scaling.high_freq_factor <= scaling.low_freq_factor:
             rope.wrong("high_freq_factor", "above low_freq_factor")
     elif kind == "yarn":
-        idle = {"mscale": (), "mscale_all_dim": (), "truncate": (True,)}
+        idle = {"mscale": (), "mscale_all_dim": (), "truncate": (True, False)}
         rope.refuse_any({key: ("a variant of YaRN", values) for key, values in idle.items()})
         original = rope.number("original_max_position_embeddings", context)
         factor = rope.number("factor", context / original)
         gain = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
         betas = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
-        scaling = YarnScaling(factor, *betas, original, gain, theta)
+        yarn = YarnScaling if rope.get("truncate", True) else UntruncatedYarn
+        scaling = yarn(factor, *betas, original, gain, theta)
         context = max(context, int(factor * original))
     elif kind is not None:
         config.refuse(f"{kind} RoPE scaling")
@@ -221,64 +238,122 @@ def read_target_config(folder: Path) -> TargetConfig:
     config = Config(folder / "config.json")
     if _is_drafter(config):
         raise UserError(f"{folder} is a drafter, not a target. Pass it as --drafter.")
-    if (family := config.get("model_type")) not in ("llama", "qwen2", "qwen3"):
-        config.refuse(f"model_type {family!r:.40} (there are llama, qwen2 and qwen3)")
-    stack = read_stack(config, 128 if family == "qwen3" else None)
-    stop_ids = config.integers("eos_token_id", MAX_SIZE)
+    try:
+        if (family := config.get("model_type")) not in ("llama", "qwen2", "qwen3"):
+            config.refuse(f"model_type {family!r:.40}")
+        shape = TargetConfig(
+            **read_stack(config, 128 if family == "qwen3" else None),
+            qk_norm=family == "qwen3",
+            qkv_bias=family == "qwen2",
+            tied=config.flag("tie_word_embeddings"),
+            stop_ids=config.integers("eos_token_id", MAX_SIZE),
+        )
+    except _Unsupported as refusal:
+        cause = str(refusal).removesuffix(f". {config._instead}")
+        with with_transformers(cause) as transformers:
+            if re.search(r"implementation\w*': [^,]*/|transformers_weights", str(config.values)):
+                raise ValueError("its config names a kernel on the hub, or other weights") from None
+            theirs = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            causal = type(theirs) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            if theirs.is_encoder_decoder or not causal:
+                raise ValueError("it is no causal language model") from None
+            known = transformers.quantizers.AutoHfQuantizer.supports_quant_method
+            if (how := config.get("quantization_config")) and not known(how):
+                raise ValueError("it would pass over that") from None
+            shape = shape_of(theirs)
+    return _with_stops(shape, folder)
+
+
+def _with_stops(config: TargetConfig, folder: Path) -> TargetConfig:
+    stop_ids = config.stop_ids + _tokenizers_stop(folder)
     if (generation := folder / "generation_config.json").exists():
         stop_ids = Config(generation).integers("eos_token_id", MAX_SIZE) + stop_ids
-    stop_ids += _tokenizers_stop(folder)
-    return TargetConfig(
-        **stack,
-        qk_norm=family == "qwen3",
-        qkv_bias=family == "qwen2",
-        tied=config.flag("tie_word_embeddings"),
-        stop_ids=tuple(dict.fromkeys(stop_ids)),
-    )
+    return replace(config, stop_ids=tuple(dict.fromkeys(stop_ids)))
 
 
 def drafter_values(folder: Path) -> Config:
-    """A drafter's config with `dflash_config` laid over it, once we know that we can run it."""
+    """A drafter's config with its inner section laid over it, once we know that we can run it."""
     outer = Config(folder / "config.json")
     config = Config(outer.path, outer.values | outer.section("dflash_config"))
-    config.refuse_any(NOT_IMPLEMENTED_IN_DRAFTERS)
-    for variant in ("DFlash2", "DSpark", "Domino", "Eagle"):
-        if variant.lower() in str(config.get("architectures")).lower():
-            config.refuse(f"{variant} (architectures)")
+    obeyed = ["target_layer_ids", "num_target_layers", *_PUBLISHED.split()]
+    if speculators := config.get("speculators_model_type"):  # that format counts the layers' inputs
+        taps = [i - 1 for i in config.integers("aux_hidden_state_layer_ids", MAX_LAYERS, 1)]
+        config.values = config.section("transformer_layer_config") | config.values
+        config.values["target_layer_ids"], obeyed = taps, obeyed + _SPECULATORS.split()
+    for variant in ("DFlash2", "Domino", "Eagle", "Gemma4DSpark", "DeepseekV4"):
+        if variant.lower() in f"{config.get('architectures')}{speculators}".lower():
+            config.refuse(f"{variant.replace('DFlash2', 'DFlash 2')} (architectures)")
+    known = {"speculators_model_type": ("dflash", "dspark"), "projector_type": ("dspark",)}
+    known |= {"markov_head_type": ("vanilla",), "attention_mode": ("gqa",)}
+    config.refuse_any({key: (f"{config.get(key)!r:.40}", values) for key, values in known.items()})
     if (folder / "mask_embedding.pt").exists():
         config.refuse("a learned mask embedding (mask_embedding.pt)")
+    config._refuse_other_networks(*obeyed)
     if "target_layer_ids" not in config.values:
         raise UserError(
             f"{folder} is no DFlash or DFlare drafter: its config has no target_layer_ids. "
             "If it is a language model, pass it as --target."
         )
-    config._refuse_other_networks("target_layer_ids", "num_target_layers")
     return config
 
 
+def _beyond_the_papers(config: Config) -> dict[str, Any]:
+    """The fields of a PublishedConfig that are not at their defaults."""
+    speculators, layers = bool(config.get("speculators_model_type")), config.get("layer_types", [])
+    if not isinstance(layers, list) or {*map(str, layers)} - {
+        "full_attention",
+        "sliding_attention",
+    }:
+        config.refuse("attention that is neither full nor sliding (layer_types)")
+    depth, masks = config.integer("num_hidden_layers", high=MAX_LAYERS), []
+    stated = [key for key in ("is_causal", "causal") if config.get(key) is not None]
+    for slides in (layers[i : i + 1] == ["sliding_attention"] for i in range(depth)):
+        causal = slides and not config.flag("sliding_window_non_causal")
+        slides = slides and config.get("use_sliding_window", True)
+        window = config.integer("sliding_window", 0, 0) if slides else 0
+        masks.append((window, config.flag(stated[0]) if stated else causal))
+    dspark = "dspark" in f"{config.get('architectures')}{config.get('projector_type')}".lower()
+    config.values = {"sample_from_anchor": dspark and not speculators} | config.values
+    V = config.integer("vocab_size")
+    found = {
+        "bias": config.flag("attention_bias"),
+        "masks": tuple(masks) * any(map(any, masks)),
+        "embedding_scale": config.number("input_embedding_scale", 1),
+        "bare_table": speculators,
+        "multiplier": config.number("output_multiplier", 1),
+        "cap": config.number(cap) if config.get(cap := "final_logit_softcapping") else 0,
+        "shifted": config.flag("sample_from_anchor"),
+        "markov_rank": config.integer("markov_rank", 0, 0),
+        "draft_tokens": config.integer("draft_vocab_size", V, high=V) % V,
+    }
+    return {name: x for name, x in found.items() if x != getattr(PublishedConfig, name)}
+
+
 def read_drafter_config(folder: Path, flare: bool) -> DrafterConfig:
-    """`flare` is what the tensors say. A variant's config says what it is, and overrules that."""
+    """`flare` is what the tensors say. A variant's config says what it is, and overrules that.
+    One that does not give its target's depth gets `target_layers` 0."""
     config = drafter_values(folder)
     parts: dict[str, Any] = {}
     if variant := config.section("nanodflash_variant"):
         saved = Config(config.path, variant)
         flare, parts = saved.flag("flare"), {"fusion": str(saved.get("fusion"))}
         parts |= {name: saved.flag(name) for name in ("own_kv", "rising")}
-    stack = read_stack(config, 128)
-    target_layers = config.integer("num_target_layers", high=MAX_LAYERS)
-    taps = config.integers("target_layer_ids", target_layers, -1)  # which is the embeddings
-    if not 0 < len(taps) <= MAX_LAYERS:
+    more, rest = _beyond_the_papers(config), dict.fromkeys(_PUBLISHED.split())
+    rest["layer_types"] = config.get("layer_types") and ["full_attention"]  # `more` has them
+    stack = read_stack(Config(config.path, config.values | rest), 128)
+    depth = config.integer("num_target_layers", 0, 0, MAX_LAYERS)
+    taps = config.integers("target_layer_ids", depth or MAX_LAYERS, 0 if more else -1)
+    if not 0 < len(taps) <= MAX_LAYERS:  # of which -1 is the embeddings
         config.wrong("target_layer_ids", "a list of the target's layers")
-    if target_layers > 1 and target_layers - 1 in taps:  # loaders disagree on whether it is normed
+    if depth > 1 and depth - 1 in taps:  # loaders disagree on whether it is normed
         config.refuse("a tap on the target's last layer (target_layer_ids)")
-    return DrafterConfig(
-        **stack,
-        **parts,
+    return (PublishedConfig if more else DrafterConfig)(
+        **stack | parts | more,
         flare=flare,
-        block=config.integer("block_size", low=2, high=MAX_BLOCK),
+        block=config.integer("block_size", low=2, high=MAX_BLOCK) + ("shifted" in more),
         taps=taps,
         mask_id=config.integer("mask_token_id", low=0, high=stack["vocab_size"] - 1),
-        target_layers=target_layers,
+        target_layers=depth,
     )
 
 

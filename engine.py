@@ -26,6 +26,7 @@ from cpu.search import FusedProposer
 from drafter import Drafter
 from errors import UserError, note
 from extras import Extras
+from foreign._drafter import PublishedChain, PublishedDrafter, PublishedTree
 from model import Target, TargetConfig
 from pace import Costs, Pacer
 from packing import SMALLEST
@@ -65,6 +66,7 @@ def _way(drafter: object) -> _Way:
     ways: dict[type, _Way] = {
         SmallModel: _Way(StepChain, StepTree, copied=False),
         StepDrafter: _Way(StepChain, StepTree),
+        PublishedDrafter: _Way(PublishedChain, PublishedTree),
         object: _Way(Proposer, TreeProposer),  # DFlash, DFlare, or none
     }
     return next(way for kind, way in ways.items() if isinstance(drafter, kind))
@@ -130,6 +132,9 @@ class Engine:
         if self.runtime.device.type != "cpu":
             options.setdefault("lookup_depth", GPU_LOOKUP_DEPTH)
         options |= {name: self.tuned(options[name]) for name in ("drafter", "extras")}
+        models = self.target, getattr(options["drafter"], "model", None)
+        if any(getattr(model, "chains_only", False) for model in models):  # a recurrent one, say
+            options["width"] = 1
         kind = _way(options["drafter"]).tree
         if isinstance(self.target, FusedTarget) and kind is FusedProposer.__base__:
             kind = FusedProposer
@@ -196,10 +201,9 @@ class _Reference(Decoder):
     """`speculative.speculate`, which has caches of its own, in a decoder's form."""
 
     def __init__(self, engine: Engine) -> None:
-        if not isinstance(engine.drafter, Drafter):
-            raise UserError(
-                "the reference needs a DFlash or DFlare drafter. Give one as --drafter."
-            )
+        own_head = any(getattr(engine.drafter, name, None) for name in ("lm_head", "markov_head"))
+        if not isinstance(engine.drafter, Drafter) or own_head:
+            raise UserError("the reference needs a plain DFlash or DFlare --drafter. Give one.")
         super().__init__(engine.target, None, engine.sampler, 1)
         self.drafter = engine.tuned(engine.drafter)
 

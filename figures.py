@@ -26,7 +26,7 @@ from flags import flag, parse
 from locate import target_name
 from peers import installed
 from runs import LOG
-from tokenizer import Stream, Tokenizer
+from tokenizer import Stream, Tokenizer, _any_tokenizer
 from weights import read_index, read_tensor
 
 DOCS = Path(__file__).parent / "docs"
@@ -221,7 +221,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if path := recorded("sample"):
         counts = list_of(is_count)
         record = read_records(path, "sample.py --json", token_ids=counts, accepted=counts)[0]
-        tokenizer = Tokenizer(find_folder(target_name(None, folder, read_origin(folder))))
+        tokenizer = _any_tokenizer(find_folder(target_name(None, folder, read_origin(folder))))
         pictures["answer.png"] = partial(answer, record=record, tokenizer=tokenizer)
     if path := recorded("bench"):
         checks = {"set": is_name, "method": is_name, "accepted_by_slot": list_of(is_number)}

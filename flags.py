@@ -214,6 +214,7 @@ class SampleFlags(DecodingFlags):
         action="append",
         metavar="TEXT",
     )
+    continue_final_message: bool = flag(False, "go on with a prompt's closing assistant message")
     reference: bool = flag(False, "decode with speculative.speculate, the one function, as it is")
     reuse: bool = flag(True, "read each prompt whole, even what it shares with the last text")
 

@@ -21,7 +21,7 @@ import scratch
 from baselines.eagle3 import Eagle3, EagleLoss, eagle_config, new_eagle
 from chat import Chat
 from checkpoint import DEFAULT_TARGET, EXTRAS, Origin, find_folder, load_target
-from configs import read_target_config
+from configs import read_drafter_config, read_target_config
 from data import _exam
 from data._responses import HELD_OUT as HELD_OUT
 from data._responses import _shards, batches, write_responses
@@ -87,6 +87,10 @@ class Plan:
         self.init = find_folder(flags.init)
         if (kind := checkpoint._kind(self.init)) == "model":
             raise UserError(f"{flags.init} is a language model. Pass it as --target.")
+        if kind != "eagle3" and type(read_drafter_config(self.init, False)) is not DrafterConfig:
+            raise UserError(
+                f"{flags.init} is more than the papers' network, and only decodes. Drop --init."
+            )
         if flags.drafter not in (None, kind):
             raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
         if flags.resume and Path(flags.out or f"out/{kind}", RECIPE).exists():

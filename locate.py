@@ -6,20 +6,28 @@ All that can be wrong with a command is found here, before any weight is read.
 import contextlib
 import functools
 import json
-from collections.abc import Sequence
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import torch
 
 import checkpoint
 from baselines.eagle3 import Eagle3
 from chat import Chat, Prompt
 from checkpoint import BUNDLED, DEFAULT_TARGET, Origin, _kind, find_folder, lasting_name
-from configs import _recommended, read_target_config
+from configs import _recommended, _with_stops, read_target_config
+from data.prompts import to_prompt
 from engine import Engine, _compiles
 from errors import UserError, command, note
+from files import json_file, read_json
 from flags import _TRAINED, DecodingFlags, dashed
+from foreign._target import ForeignConfig, ForeignTarget, shape_of, with_transformers
 from model import TargetConfig
-from tokenizer import Tokenizer
+from tokenizer import Tokenizer, _any_tokenizer
 from weights import read_index, read_tensor
 
 OUT = Path("out")
@@ -114,6 +122,34 @@ def _ordinary(tokenizer: Tokenizer) -> dict[int, bytes]:
     return {id: piece for id, piece in tokenizer.pieces.items() if id not in added}
 
 
+def _base_of(folder: Path) -> str | None:
+    """The model that an adapter names: by its hub name, if the path is in the hub's cache."""
+    if not (path := folder / "adapter_config.json").exists():
+        return None
+    name = str(read_json(path).get("base_model_name_or_path"))
+    return re.sub(r".*models--([^/]+?)--([^/]+)/snapshots/\w+/?$", r"\1/\2", name)
+
+
+def _suggest_one(config: TargetConfig) -> None:
+    for folder in (*trained_drafters(), BUNDLED):
+        with contextlib.suppress(UserError):
+            if checkpoint._fitted_config(folder, config).vocab_size == config.vocab_size:
+                fits = f"--drafter {'bundled' if folder == BUNDLED else folder}"
+                return note(f"if this is a fine-tune, try {fits}: it has that one's target's shape")
+
+
+def _flags_for(model: Any, tokenizer: Any, flags: DecodingFlags) -> DecodingFlags:
+    """A model that the caller has loaded stays where it is, and as it is."""
+    if not (hasattr(model, "generation_config") and hasattr(tokenizer, "save_pretrained")):
+        wanted = "a causal language model of transformers, and its tokenizer"
+        raise UserError(f"load takes {wanted}, only together. Give both objects, or a folder.")
+    own = {"device": str(model.device), "dtype": str(model.dtype).removeprefix("torch.")}
+    for name, value in own.items():
+        if getattr(flags, name) not in (None, value, value.removesuffix(":0")):
+            raise UserError(f"the model's {name} is {value}. Change that yourself, or drop {name}.")
+    return replace(flags, **own, target=model.name_or_path or type(model).__name__)  # type: ignore[arg-type]
+
+
 @dataclass
 class Setup:
     flags: DecodingFlags
@@ -121,20 +157,32 @@ class Setup:
     chat: Chat
     drafter: Path | None
     context: int
+    _config: TargetConfig | None = None
+    _model: Any = None  # of transformers, if the caller has loaded it
 
     @staticmethod
-    def of(flags: DecodingFlags) -> "Setup":
+    def of(flags: DecodingFlags, model: Any = None, tokenizer: Any = None) -> "Setup":
+        flags = flags if model is tokenizer is None else _flags_for(model, tokenizer, flags)
         eager = replace(flags, compile=False)
-        runtime = eager.runtime()
+        runtime, chat_in = (
+            eager.runtime(),
+            lambda x: Chat(x, flags.system, flags.thinking, flags.raw),
+        )
 
         @functools.cache
         def opened(name: str) -> tuple[TargetConfig, Chat]:
-            config = read_target_config(folder := find_folder(name))
-            return config, Chat(folder, flags.system, flags.thinking, flags.raw)
+            if model is None:
+                return read_target_config(folder := find_folder(name)), chat_in(folder)
+            with tempfile.TemporaryDirectory() as place:  # so that it is read as any folder's is
+                tokenizer.save_pretrained(folder := Path(place))
+                json_file(model.generation_config.to_diff_dict())(folder / "generation_config.json")
+                return _with_stops(shape_of(model.config), folder), chat_in(folder)
 
+        base = None
         if flags.target not in (None, "scratch"):  # before any advice to train a drafter for it
-            opened(flags.target)
-        drafter = find_drafter(flags.drafter, flags.target)
+            base = _base_of(opened(flags.target)[1].folder)
+        base = None if base and trained_drafters(flags.target, flags.drafter) else base
+        drafter = find_drafter(flags.drafter, base or flags.target)
         small = drafter if drafter and _kind(drafter) == "model" else None
         if small and not flags.target:
             raise UserError(
@@ -146,26 +194,50 @@ class Setup:
         if not flags.target and flags.drafter in _TRAINED and name != DEFAULT_TARGET:
             note(f"with no --target, taking {drafter} and the target that it is for, {name}")
         config, chat = opened(name)
+        chat.rows = config.vocab_size
+        if flags.compile and isinstance(config, ForeignConfig):
+            raise UserError(f"--compile needs a target that model.py runs, unlike {name}. Drop it.")
         if flags.compile and not _compiles(runtime, config):
             note("on a CPU, so deep a target is faster in our C, so decoding ignores --compile")
             flags = eager
         flags.runtime()  # --compile needs a compiler
-        if origin and lasting_name(name) != origin.target and not _moved(origin):
+        if base and origin and lasting_name(base) == origin.target:
+            note(f"{name} is an adapter, so it takes the drafter of its base, {base}")
+        elif origin and lasting_name(name) != origin.target and not _moved(origin):
             note(f"warning: {drafter} was trained for {origin.target}; it may be slow with {name}")
         if chat._thinks != bool(origin and origin.thinking) and drafter and not small:
             mode = "off" if chat._thinks else "on"
             note(f"warning: {drafter} expects thinking {mode}, and will guess worse without that")
         if small:
             read_target_config(small)
-            if _ordinary(Tokenizer(small)) != _ordinary(chat.tokenizer):
+            if _ordinary(_any_tokenizer(small)) != _ordinary(chat.tokenizer):
                 raise UserError(
                     f"{flags.drafter} has another tokenizer than {name}. Draft with a smaller "
                     "model of the target's family."
                 )
-        return Setup(flags, name, chat, drafter, config.context)
+        return Setup(flags, name, chat, drafter, config.context, config, model)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        return [self.chat.encode_within(prompt, self.context) for prompt in prompts]
+        return [
+            self._encode(x, getattr(self.flags, "continue_final_message", False)) for x in prompts
+        ]
+
+    def _encode(self, prompt: Any, go_on: bool) -> list[int]:
+        """Of a Prompt, a text, messages, or ids in any of the forms that a tokenizer gives."""
+        ids = prompt.get("input_ids") if isinstance(prompt, Mapping) else prompt
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it is no array of numbers
+            if (ids := torch.as_tensor(ids).squeeze(0)).numel():
+                whole = ids.dim() < 2 and not ids.is_floating_point() and ids.numel() < self.context
+                if not (whole and 0 <= ids.min() <= ids.max() < (self.chat.rows or 2**31)):
+                    limits = f"fewer than {self.context} ids, each from 0 to below {self.chat.rows}"
+                    raise UserError(f"the prompt's ids are not one text. Give a row of {limits}.")
+                return ids.long().view(-1).tolist()
+        prompt = prompt if isinstance(prompt, Prompt) else to_prompt(prompt, "the prompt")
+        if (closing := getattr(prompt.messages, "closing", None)) and go_on:
+            prompt = replace(prompt, messages=prompt.messages + closing, _continued=True)
+        elif closing:
+            self.chat.note("a closing assistant message is left out. See --continue-final-message.")
+        return self.chat.encode_within(prompt, self.context)
 
     def room(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         """An answer ends where the context does."""
@@ -174,23 +246,25 @@ class Setup:
     def load(self, capacity: int) -> Engine:
         flags, runtime = self.flags, self.flags.runtime()
         which = "none" if flags.drafter == "none" or flags.paper else "lookup"
-        drafter, extras = None, None
+        drafter, extras, config = None, None, self._config or read_target_config(self.chat.folder)
         if self.drafter:
-            drafter, extras = checkpoint._load_any(
-                self.drafter, read_target_config(self.chat.folder), runtime
-            )
+            drafter, extras = checkpoint._load_any(self.drafter, config, runtime)
             kind = _kind(self.drafter)
             which = "bundled" if self.drafter == BUNDLED else str(self.drafter)
             which = f"{flags.drafter if kind == 'model' else which} ({_TITLES[kind]})"
-        target = checkpoint.load_target(self.chat.folder, runtime)
+        if self._model is None:
+            target = checkpoint.load_target(self.chat.folder, runtime)
+        else:
+            with with_transformers(f"{self.name} is not implemented"):
+                target = ForeignTarget(self._model, config)
         note(f"target {self.name}, drafter {which}, on {runtime}")
         if not (self.drafter or flags.drafter):
-            advice = "{}, so drafts come from lookup alone. Give --drafter a much smaller model of"
-            note(
-                f"{advice} the same family, or train one: {{}}".format(
-                    *_missing(None, flags.target)
-                )
+            missing, train = _missing(None, flags.target)
+            advice = (
+                f"Give --drafter a much smaller model of the same family, or train one: {train}"
             )
+            note(f"{missing}, so drafts come from lookup alone. {advice}")
+            _suggest_one(config)
         if isinstance(drafter, Eagle3) and "embed_tokens.weight" in (
             index := read_index(Path(str(self.drafter)))
         ):

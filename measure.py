@@ -21,6 +21,16 @@ class Result:
     decode_seconds: float = 0.0
 
 
+@dataclass
+class Answer(Result):
+    text: str = ""
+    finish_reason: str = ""  # stop_token, stop_text, length, context, or interrupted
+
+    @property
+    def tau(self) -> float:
+        return tau([self])
+
+
 def measure(rounds: Iterable[Round], watch: Callable[[Round], object] | None = None) -> Result:
     """Runs a generation. What `watch` does with each round is not timed."""
     result, finite, began = Result(), True, time.perf_counter()

@@ -19,7 +19,7 @@ from measure import Result, measure
 from runtime import Runtime, _spinning
 from sampler import Sampler
 from speculative import Round
-from tokenizer import Tokenizer
+from tokenizer import _any_tokenizer
 
 Method = Callable[[Sequence[int], int, int], Result]  # (prompt, max_new_tokens, seed)
 # The fastest of four settings, on bench.py's built-in prompts.
@@ -157,7 +157,7 @@ class Peers:
         reads and prints text, so the tokens here are that text's, and it finishes the round that
         passes the limit."""
         how = _LLAMA_SMALL if small else "draft-dflash --spec-draft-n-max 15"
-        tokenizer, threads = Tokenizer(self.folder), str(torch.get_num_threads())
+        tokenizer, threads = _any_tokenizer(self.folder), str(torch.get_num_threads())
 
         def generate(prompt: Sequence[int], count: int, seed: int) -> Result:
             text = tokenizer.decode(prompt)

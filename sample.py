@@ -25,6 +25,8 @@ from flags import SampleFlags, _parse_early, _with_keywords, parse
 if __name__ == "__main__":
     _parse_early(SampleFlags, __doc__)  # so that --help does not wait for torch
 
+from torch import nn
+
 from chat import Messages
 from cli import __version__ as __version__
 from data.benchmarks import read_input
@@ -33,22 +35,25 @@ from drafter import Drafter
 from engine import PROPOSERS, _choose, _hand_over, _parts, _watch, warm_up
 from errors import UserError, _deferred_interrupt, harmless, note, run
 from locate import Setup
-from measure import GREEN, RESET, Printer, measure, speed, tau, trace  # noqa: F401
+from measure import GREEN, RESET, Answer, Printer, Result, measure, speed, tau, trace  # noqa: F401
 from model import Target
 from sampler import Sampler
 from speculative import Decoder, Round
 from tokenizer import Stream, _until
 
 _PER_CALL = ("max_new_tokens", "stop", "seed", "reuse", *(x.name for x in fields(Sampler)))
+_PER_CALL += ("continue_final_message",)
 _COMMAND_ONLY = ("prompt", "prompts", "prompt_key", "num_samples", "trace", "json", "chat")
 
 
-def load(target: Any = None, drafter: Any = None, **options: Any) -> "Model":
-    """Takes sample.py's flags as keywords. Without a seed, each call samples anew."""
+def load(target: Any = None, drafter: Any = None, tokenizer: Any = None, **options: Any) -> "Model":
+    """Takes sample.py's flags as keywords. Without a seed, each call samples anew. The target may
+    also be a model of transformers, with its tokenizer: it is neither copied nor changed."""
     allowed = [option.name for option in fields(SampleFlags) if option.name not in _COMMAND_ONLY]
-    options |= {"target": target, "drafter": drafter}
+    theirs = target if isinstance(target, nn.Module) else None
+    options |= {"target": target if theirs is None else None, "drafter": drafter}
     flags = _with_keywords(SampleFlags(seed=None), options, allowed)  # type: ignore[arg-type]
-    return Model(Setup.of(flags), flags)
+    return Model(Setup.of(flags, theirs, tokenizer), flags)
 
 
 class Model:
@@ -91,9 +96,11 @@ class Model:
                 _hand_over(old, self.decoder)
         return self.decoder
 
-    def encode(self, prompt: str | Messages) -> list[int]:
-        """The ids that the target reads for a text or a list of messages, chat template and all."""
-        return self.setup.encode([to_prompt(prompt, "the prompt")])[0]
+    def encode(self, prompt: Any, **settings: Any) -> list[int]:
+        """The ids that the target reads for a text or a list of messages, chat template and all.
+        Ids stay as they are."""
+        flags = _with_keywords(self.flags, settings, _PER_CALL)
+        return self.setup._encode(prompt, flags.continue_final_message)
 
     def rounds(self, prompt: Sequence[int], index: int = 0, **settings: Any) -> Iterator[Round]:
         """The answer to a prompt's ids, in rounds. Samples with one seed differ by `index`."""
@@ -114,38 +121,59 @@ class Model:
                 return
             yield gained
 
-    def stream(self, prompt: str | Messages, **settings: Any) -> Iterator[str]:
+    def stream(self, prompt: Any, **settings: Any) -> Iterator[str]:
         """The answer in pieces. The settings are max_new_tokens, temperature, top_k, top_p, min_p,
-        repetition_penalty, stop, seed and reuse. One that is left out is as `load` had it."""
+        repetition_penalty, stop, seed, reuse and continue_final_message. One that is left out is
+        as `load` had it."""
         text, stop_ids = Stream(self.tokenizer), self.target.config.stop_ids
-        for gained in self.rounds(self.encode(prompt), **settings):
+        for gained in self.rounds(self.encode(prompt, **settings), **settings):
             if piece := text.push(token for token in gained.tokens if token not in stop_ids):
                 yield piece
         if piece := text.push([], last=True):
             yield piece
 
-    def generate(self, prompt: str | Messages, **settings: Any) -> str:
-        """The answer to a text, or to a list of messages, with the settings of `stream`."""
+    def generate(self, prompt: Any, **settings: Any) -> str:
+        """The answer to a text, a list of messages or ids, with the settings of `stream`."""
         return "".join(self.stream(prompt, **settings))
+
+    def answer(self, prompt: Any, **settings: Any) -> Answer:
+        """The same, with its `text`, `token_ids`, `tau` and `finish_reason`."""
+        ids, flags = (
+            self.encode(prompt, **settings),
+            _with_keywords(self.flags, settings, _PER_CALL),
+        )
+        return self._finish(ids, measure(self.rounds(ids, **settings)), flags)
+
+    def _finish(self, prompt: list[int], result: Result, flags: SampleFlags) -> Answer:
+        ids, stop_ids = result.token_ids, self.target.config.stop_ids
+        reasons = {
+            "stop_token": ids and ids[-1] in stop_ids,
+            "length": len(ids) == flags.max_new_tokens,
+            "context": len(prompt) + len(ids) == self.setup.context,
+            "stop_text": flags.stop,
+        }
+        reason = next((name for name in reasons if reasons[name]), "interrupted")
+        text = self.tokenizer.decode(token for token in ids if token not in stop_ids)
+        return Answer(**asdict(result), text=text, finish_reason=reason)
 
 
 def _answer(model: Model, prompt: list[int], rounds: Iterator[Round]) -> str:
     """Prints an answer and its figures. `measure` times the rounds, and shows each to a watcher."""
     flags, tokenizer, stop_ids = model.flags, model.tokenizer, model.target.config.stop_ids
     printer = None if flags.json or flags.trace else Printer(tokenizer, stop_ids)
-    result = measure(rounds, partial(trace, tokenizer) if flags.trace else printer)
-    text = tokenizer.decode(token for token in result.token_ids if token not in stop_ids)
+    watch = partial(trace, tokenizer) if flags.trace else printer
+    answer = model._finish(prompt, measure(rounds, watch), flags)
     if printer:
         printer.write([], last=True)
     else:
-        record = {"text": text, "prompt_ids": prompt, **asdict(result)}
-        print(json.dumps(record) if flags.json else harmless(text), flush=True)
-    figures = f"{speed([result]):.1f} tokens/s, τ {tau([result]):.2f}"
-    figures += f", first token in {result.prefill_seconds:.2f} s"
-    if len(prompt) + len(result.token_ids) == model.setup.context:
+        record = {"text": answer.text, "prompt_ids": prompt, **asdict(answer)}
+        print(json.dumps(record) if flags.json else harmless(answer.text), flush=True)
+    figures = f"{speed([answer]):.1f} tokens/s, τ {answer.tau:.2f}"
+    figures += f", first token in {answer.prefill_seconds:.2f} s"
+    if len(prompt) + len(answer.token_ids) == model.setup.context:
         figures += ", and the context is full"
-    note(f"[{len(result.token_ids)} tokens, {figures}]")
-    return text
+    note(f"[{len(answer.token_ids)} tokens, {figures}]")
+    return answer.text
 
 
 def _chat(model: Model) -> None:

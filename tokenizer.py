@@ -14,6 +14,7 @@ import tiktoken
 
 from errors import UserError
 from files import read_json
+from foreign._target import with_transformers
 from speculative import Round
 
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -21,6 +22,7 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 GPT2_AFTER_DIGITS = (
     r"\p{N}|'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
 )
+_VOCABULARIES = ("vocab.*", "merges.txt", "*.model", "tekken.json")  # in place of tokenizer.json
 
 
 def byte_alphabet() -> dict[str, int]:
@@ -74,7 +76,7 @@ class Tokenizer:
             spec = read_json(path)
             self.build(spec | {"added_tokens": _added_tokens(folder, spec)})
         except NotImplementedError as error:
-            raise UserError(f"{path}: {error} is not implemented. Choose another model.") from None
+            raise UserError(f"{path}: {error} is not implemented. Choose another model.") from error
         except (LookupError, TypeError, ValueError, AttributeError, StopIteration) as error:
             raise UserError(f"{path} is malformed ({error!r:.80}). Restore it.") from None
 
@@ -142,6 +144,56 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.to_bytes(ids).decode(errors="replace")
+
+
+class _Foreign(Tokenizer):
+    """One that transformers runs."""
+
+    def __init__(self, theirs: Any) -> None:
+        self.theirs, added = theirs, theirs.added_tokens_decoder
+        self.added = {token.content: id for id, token in added.items()}
+        self.special = {token.content for token in added.values() if token.special}
+        self.find_added, join = any_of(self.added), theirs.convert_tokens_to_string
+        spelling = str.maketrans(byte_alphabet()) if join(["a", "Ġa"]) == "a a" else None
+
+        def piece(token: str) -> bytes:
+            if token in self.added:
+                return token.encode()
+            if spelling:
+                return token.translate(spelling).encode("latin-1", "replace")
+            byte = re.fullmatch("<0x([0-9A-F]{2})>", token)  # after another, it keeps its space:
+            return bytes.fromhex(byte[1]) if byte else join(["a", token])[1:].encode()
+
+        self.pieces = {id: piece(token) for token, id in theirs.get_vocab().items()}
+        whole = theirs.encode("a")
+        self.prefix = whole[: whole.index(self.encode("a")[0])]
+
+    def encode(self, text: str, shield: str = "") -> list[int]:
+        if shield and shield in text:
+            return super().encode(text, shield)
+        return self.theirs.encode(text, add_special_tokens=False, verbose=False)  # spaces and all
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self.theirs.encode(text, add_special_tokens=False, split_special_tokens=True)
+
+
+def _vocabulary_files(folder: Path) -> list[Path]:
+    others = sorted(path for pattern in _VOCABULARIES for path in folder.glob(pattern))
+    return [path] if (path := folder / "tokenizer.json").exists() or not others else others
+
+
+def _any_tokenizer(folder: Path) -> Tokenizer:
+    """Ours, unless the folder's is of another kind."""
+    try:
+        return Tokenizer(folder)
+    except UserError as error:
+        cause = str(error).removesuffix(". Choose another model.")
+        if (path := _vocabulary_files(folder)[0]).name != "tokenizer.json":
+            cause = f"{path}: a tokenizer with no tokenizer.json is not implemented"
+        elif not isinstance(error.__cause__, NotImplementedError):
+            raise
+    with with_transformers(cause) as transformers:
+        return _Foreign(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
 
 
 class Stream:

@@ -14,6 +14,7 @@ from files import open_tensors, read_json, read_tensors
 from model import StackConfig
 
 Index = dict[str, tuple[Path, tuple[int, ...]]]  # each tensor's file and shape
+_NO_PICKLES = "Pickled weights (.bin, .pt) and GGUF are never opened: convert them to safetensors."
 # PEFT's settings, and the values at which an adapter is no more than W + scale·B A.
 _PLAIN_LORA: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
@@ -41,10 +42,7 @@ def _weight_files(folder: Path) -> list[Path]:
 def read_index(folder: Path) -> Index:
     """What a folder stores, in one file or in shards, from the headers alone."""
     if not (files := _weight_files(folder)):
-        raise UserError(
-            f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) and GGUF are never "
-            "opened: convert them to safetensors."
-        )
+        raise UserError(f"{folder} has no model.safetensors. {_NO_PICKLES}")
     index = {}
     for path in files:
         with open_tensors(path) as file:

@@ -24,7 +24,8 @@ from errors import UserError, note
 from files import _remove_orphans, cache_folder, read_tensors, write_files
 from model import Target
 from runtime import World
-from weights import read_index
+from tokenizer import _vocabulary_files
+from weights import _weight_files
 
 BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 FIRST_BATCH = 8  # under a time limit, a small batch goes first, to learn the speed
@@ -79,8 +80,11 @@ class Source:
     def identity(self) -> bytes:
         """The hashes of the target's weights and tokenizer."""
         folder = self.chat.folder
-        weights = sorted({path for path, _ in read_index(folder).values()})
-        paths = (*weights, folder / "tokenizer.json", *sorted(folder.glob("adapter_*")))
+        paths = (
+            *_weight_files(folder),
+            *_vocabulary_files(folder),
+            *sorted(folder.glob("adapter_*")),
+        )
         return b"".join(map(_file_hash, paths))
 
     def finished(self, shard: Shard, start: int) -> bool:
@@ -114,6 +118,7 @@ class Source:
         if like.is_cuda:
             torch.cuda.empty_cache()
             most, room = GPU_BATCH, torch.cuda.mem_get_info(like.device)[0] // 2
+        most = 1 if getattr(self.target, "chains_only", False) else most
         most = min(most, len(self.prompts) - start) if self.prompts else most
         for size in range(most):
             longest = max(longest, self.row(start + size).longest())

@@ -11,7 +11,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from chat import Messages, Prompt
 from errors import UserError, first_line, note
@@ -41,6 +41,12 @@ class _Folded(dict[str, Any]):
     """A JSON object under keys in lower case. A tool's own keys are needed as they were written."""
 
     written: dict[str, Any]
+
+
+class _Asked(list[dict[str, Any]]):
+    """A conversation up to the point where the target takes over."""
+
+    closing: Messages  # the assistant's messages that followed
 
 
 def read_prompts(path: Path, key: str | None = None, skip_empty: bool = False) -> list[Prompt]:
@@ -419,7 +425,7 @@ def under_key(row: dict[str, Any], key: str, where: str) -> Messages:
         earlier += [{"role": role, "content": turn[i]} for i, role in enumerate(roles)] or [turn]
     system = [messages.pop(0)] if messages[0]["role"] == "system" else []
     system += [m for t in texts(_SYSTEM) if (m := {"role": "system", "content": t}) not in system]
-    return to_messages(system + earlier + messages, where)
+    return to_messages(system + earlier + messages + cast(_Asked, messages).closing, where)
 
 
 def to_messages(value: Any, where: str) -> Messages:
@@ -427,7 +433,8 @@ def to_messages(value: Any, where: str) -> Messages:
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         raise UserError(f"{where}: a prompt is text or a list of messages. Make this one of them.")
-    messages = []
+    messages = _Asked()
+    messages.closing = []
     for turn in value:
         if turn.keys() >= {"message_id", "text"}:  # OpenAssistant's other keys are for no template
             turn = {"role": turn.get("role"), "content": turn.get("text")}
@@ -452,7 +459,7 @@ def to_messages(value: Any, where: str) -> Messages:
             )
         messages.append({"role": role, "content": content, **more})
     while messages and messages[-1]["role"] == "assistant":  # the target writes its own answer
-        messages.pop()
+        messages.closing.insert(0, messages.pop())
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise _NoPrompt(f"{where} is empty: the user says nothing. Give some text.")
     return messages

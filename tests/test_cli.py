@@ -92,6 +92,7 @@ def test_samples_follow_the_seed_and_not_the_drafter(cli):
             "accepted",
             "prefill_seconds",
             "decode_seconds",
+            "finish_reason",
         ]
         return [line["text"] for line in lines]
 

@@ -344,8 +344,9 @@ def test_an_adapter_on_the_hub_with_a_revision_odd_shards_and_named_templates(ta
 def test_a_window_that_no_layer_has_and_a_value_head(cli, target):
     window = {"layer_types": None, "use_sliding_window": True, "sliding_window": 4}
     edit_json(target / "config.json", **window, max_window_layers=5)
-    assert "use_sliding_window" in cli("sample", "--target", target, *SHORT, ok=False).err
+    same_logits(target, target)
     edit_json(target / "config.json", max_window_layers=6)
+    assert type(read_target_config(target)).__name__ == "TargetConfig"  # so model.py runs it
     same_logits(target, target)
     save_file(
         weights(target) | {"critic.out.weight": torch.ones(1, 64)}, target / "model.safetensors"

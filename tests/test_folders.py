@@ -147,7 +147,9 @@ def test_a_token_past_the_table_is_named(cli, target):
     assert "'<far>'" in done.err and done.err.count("\n") == 1
 
 
-@pytest.mark.parametrize("more", [{}, {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.3}])
+@pytest.mark.parametrize(
+    "more", [{}, {"beta_fast": 8, "beta_slow": 2, "attention_factor": 1.3}, {"truncate": False}]
+)
 def test_yarn(target, more):
     rope = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
     edit_json(target / "config.json", rope_parameters=rope | more | {"rope_theta": 1e4})
@@ -313,8 +315,8 @@ def test_the_hub_is_asked_only_for_what_we_read_and_only_once(cli, hub):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(target, hub):
-    edit_json(target / "config.json", model_type="gemma")
-    with pytest.raises(UserError, match="gemma"):
+    edit_json(target / "config.json", model_type="vit")
+    with pytest.raises(UserError, match="vit"):
         find_folder("org/model")
     assert "model.safetensors" not in sum(hub, [])
 

@@ -142,23 +142,9 @@ def test_a_missing_or_extra_tensor_or_a_cut_file_is_an_error(folder, model):
 @pytest.mark.parametrize(
     "model, change, named",
     [
-        ("target", {"model_type": "gpt2"}, "gpt2"),
-        (
-            "target",
-            {
-                "use_sliding_window": True,
-                "sliding_window": 8,
-                "max_window_layers": 2,
-                "layer_types": None,
-            },
-            "use_sliding_window",
-        ),
-        (
-            "target",
-            {"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 2}, "rope_parameters": None},
-            "mscale",
-        ),
-        ("target", {"rope_scaling": {"type": "linear", "factor": 4}}, "linear"),
+        ("target", {"model_type": "gpt9"}, "gpt9"),
+        ("target", {"rope_scaling": {"type": "cubic", "factor": 4}}, "cubic"),
+        ("target", {"quantization_config": {"quant_method": "new"}}, "quantization_config"),
         ("target", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("target", {"tie_word_embeddings": False}, "lm_head"),
         ("target", {"hidden_size": "64"}, "hidden_size"),
@@ -179,8 +165,6 @@ def test_a_missing_or_extra_tensor_or_a_cut_file_is_an_error(folder, model):
             {"dflash_config": {"mask_token_id": 5, "target_layer_ids": [1, 6]}},
             "target_layer_ids",
         ),
-        ("dflash", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
-        ("dflash", {"architectures": ["Qwen3DSparkModel"]}, "DSpark"),
         ("dflash", {"speculators_config": {}}, "speculators"),
         ("dflash", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("dflash", {"nanodflash": {"version": 2}}, "Upgrade"),
@@ -196,8 +180,7 @@ def test_what_we_cannot_run_is_refused_by_name(folder, model, change, named):
 def test_other_drafter_designs_are_refused_by_name(folder, nested):
     path = folder / "dflash/config.json"
     original = json.loads(path.read_text(encoding="utf-8"))
-    keys = "conv_kernel_size selector_rank projector_type use_swa is_causal causal draft_vocab_size"
-    keys += " attention_value_scale input_embedding_scale output_multiplier final_logit_softcapping"
+    keys = "conv_kernel_size selector_rank projector_type use_swa attention_value_scale"
     for key in keys.split():
         change = {"dflash_config": original["dflash_config"] | {key: 2}} if nested else {key: 2}
         path.write_text(json.dumps(original | change), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""What model.py, drafter.py and our tokenizer lack: other families, and published drafters."""
