@@ -164,19 +164,16 @@ class Chat:
                 self.note(f"the prompts have {name}, which the target's template does not show")
         if not (template := self.tool_template if tools else self.template):
             return "\n\n".join(message["content"] or "" for message in messages), shield
-        end = f"{shield}{shield} "  # what follows it is cut. A template that trims takes its space.
+        end = shield * 2  # the text is cut there. A template that trims takes the space after it.
         if prompt._continued:
-            messages[-1]["content"] = (messages[-1]["content"] or "") + end
+            messages[-1]["content"] = f"{messages[-1]['content'] or ''}{end} "
         try:
             options = {"add_generation_prompt": not prompt._continued, "tools": tools}
             given = {"messages": messages, "documents": None, "enable_thinking": self.thinking}
             text = template.render(**given, **options, **self.names)
             if prompt._continued:
-                text = (
-                    text[: text.rindex(end)]
-                    if end in text
-                    else text[: text.rindex(end[:2])].rstrip()
-                )
+                text, _, after = text.rpartition(end)
+                text = text if after.startswith(" ") else text.rstrip()
             return text, shield
         except Exception as error:  # a template is a program, and can fail in any way
             raise UserError(

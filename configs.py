@@ -12,7 +12,7 @@ from errors import UserError
 from files import read_json
 from flags import MAX_BLOCK
 from foreign._drafter import PublishedConfig, UntruncatedYarn
-from foreign._target import shape_of, with_transformers
+from foreign._target import read_shape
 from model import Llama3Scaling, StackConfig, TargetConfig, YarnScaling
 from tokenizer import _added_tokens, _tokenizer_config
 
@@ -100,9 +100,7 @@ class Config:
     def _refuse_other_networks(self, *obeyed: str) -> None:
         """The one rule for a drafter's keys: each is obeyed, is idle, or is refused by name."""
         table = NOT_IMPLEMENTED | NOT_IMPLEMENTED_IN_DRAFTERS
-        self.refuse_any(
-            {key: table[key] for key in NOT_IMPLEMENTED_IN_DRAFTERS if key not in obeyed}
-        )
+        self.refuse_any({k: x for k, x in NOT_IMPLEMENTED_IN_DRAFTERS.items() if k not in obeyed})
         for key, value in self.values.items():
             known = key in (*table, *obeyed) or _UNDERSTOOD.fullmatch(key)
             asks = value or (value is False and _ON_IN_OURS.fullmatch(key))
@@ -249,18 +247,7 @@ def read_target_config(folder: Path) -> TargetConfig:
             stop_ids=config.integers("eos_token_id", MAX_SIZE),
         )
     except _Unsupported as refusal:
-        cause = str(refusal).removesuffix(f". {config._instead}")
-        with with_transformers(cause) as transformers:
-            if re.search(r"implementation\w*': [^,]*/|transformers_weights", str(config.values)):
-                raise ValueError("its config names a kernel on the hub, or other weights") from None
-            theirs = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            causal = type(theirs) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            if theirs.is_encoder_decoder or not causal:
-                raise ValueError("it is no causal language model") from None
-            known = transformers.quantizers.AutoHfQuantizer.supports_quant_method
-            if (how := config.get("quantization_config")) and not known(how):
-                raise ValueError("it would pass over that") from None
-            shape = shape_of(theirs)
+        shape = read_shape(folder, config.values, str(refusal).removesuffix(f". {config._instead}"))
     return _with_stops(shape, folder)
 
 
@@ -300,10 +287,8 @@ def drafter_values(folder: Path) -> Config:
 def _beyond_the_papers(config: Config) -> dict[str, Any]:
     """The fields of a PublishedConfig that are not at their defaults."""
     speculators, layers = bool(config.get("speculators_model_type")), config.get("layer_types", [])
-    if not isinstance(layers, list) or {*map(str, layers)} - {
-        "full_attention",
-        "sliding_attention",
-    }:
+    kinds = ("full_attention", "sliding_attention")
+    if not isinstance(layers, list) or any(kind not in kinds for kind in layers):
         config.refuse("attention that is neither full nor sliding (layer_types)")
     depth, masks = config.integer("num_hidden_layers", high=MAX_LAYERS), []
     stated = [key for key in ("is_causal", "causal") if config.get(key) is not None]

@@ -142,6 +142,17 @@ def drafting(axes: Axes, rows: list[Record]) -> None:
     _finish(axes, "The time of a draft, by its length")
 
 
+def _depth(axes: Axes, rows: list[Record]) -> None:
+    """From ablate.py --compare, on folders that are named KIND-LAYERS."""
+    for kind in ("DFlash", "DFlare"):
+        own = [row for row in rows if kind.lower() in row["drafter"]]
+        layers, taus = [int(row["drafter"][-1]) for row in own], [row["tau"] for row in own]
+        axes.plot(layers, taus, "o-", label=kind)
+        axes.fill_between(layers, *zip(*(row["interval"] for row in own), strict=True), alpha=0.15)
+    axes.set(xlabel="draft layers", ylabel="exam τ")
+    _finish(axes, "τ against depth, with 95% intervals over prompts and seeds")
+
+
 def fusion(axes: Axes, folder: Path) -> None:
     taps = read_drafter_config(folder, flare=True).taps
     shares = read_tensor(read_index(folder), "layer_fusion_weights").float().softmax(-1)
@@ -215,7 +226,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     log = read_records(folder / LOG, "train.py", seconds=is_number)
     pictures: dict[str, Callable[[Axes], None]] = {"training.png": partial(training, log=log)}
     if not flags.drafter:
-        pictures["mask.png"] = mask
+        depths = read_records(DOCS / "runs/depth.jsonl", "ablate.py --compare --json")
+        pictures |= {"mask.png": mask, "depth.png": partial(_depth, rows=depths)}
     if "layer_fusion_weights" in read_index(folder):
         pictures["fusion.png"] = partial(fusion, folder=folder)
     if path := recorded("sample"):

@@ -88,9 +88,7 @@ class Plan:
         if (kind := checkpoint._kind(self.init)) == "model":
             raise UserError(f"{flags.init} is a language model. Pass it as --target.")
         if kind != "eagle3" and type(read_drafter_config(self.init, False)) is not DrafterConfig:
-            raise UserError(
-                f"{flags.init} is more than the papers' network, and only decodes. Drop --init."
-            )
+            raise UserError(f"{flags.init} is a variant that only decodes. Drop --init.")
         if flags.drafter not in (None, kind):
             raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
         if flags.resume and Path(flags.out or f"out/{kind}", RECIPE).exists():
@@ -284,11 +282,8 @@ def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer | None =
 
     def evaluate() -> dict[str, float]:
         found = plan.held_out.tau(0.01 * plan.seconds)
-        return (
-            {}
-            if math.isnan(found)
-            else {"tau": found} | ({} if flags.paper else {"tree_tau": found})
-        )
+        names = ("tau",) if flags.paper else ("tau", "tree_tau")
+        return {} if math.isnan(found) else dict.fromkeys(names, found)
 
     training = Run(
         Path(flags.out),

@@ -135,7 +135,7 @@ def _suggest_one(config: TargetConfig) -> None:
         with contextlib.suppress(UserError):
             if checkpoint._fitted_config(folder, config).vocab_size == config.vocab_size:
                 fits = f"--drafter {'bundled' if folder == BUNDLED else folder}"
-                return note(f"if this is a fine-tune, try {fits}: it has that one's target's shape")
+                return note(f"this model has a known shape. If it is a fine-tune, try {fits}")
 
 
 def _flags_for(model: Any, tokenizer: Any, flags: DecodingFlags) -> DecodingFlags:
@@ -164,19 +164,16 @@ class Setup:
     def of(flags: DecodingFlags, model: Any = None, tokenizer: Any = None) -> "Setup":
         flags = flags if model is tokenizer is None else _flags_for(model, tokenizer, flags)
         eager = replace(flags, compile=False)
-        runtime, chat_in = (
-            eager.runtime(),
-            lambda x: Chat(x, flags.system, flags.thinking, flags.raw),
-        )
+        runtime, how = eager.runtime(), (flags.system, flags.thinking, flags.raw)
 
         @functools.cache
         def opened(name: str) -> tuple[TargetConfig, Chat]:
             if model is None:
-                return read_target_config(folder := find_folder(name)), chat_in(folder)
+                return read_target_config(folder := find_folder(name)), Chat(folder, *how)
             with tempfile.TemporaryDirectory() as place:  # so that it is read as any folder's is
                 tokenizer.save_pretrained(folder := Path(place))
                 json_file(model.generation_config.to_diff_dict())(folder / "generation_config.json")
-                return _with_stops(shape_of(model.config), folder), chat_in(folder)
+                return _with_stops(shape_of(model.config), folder), Chat(folder, *how)
 
         base = None
         if flags.target not in (None, "scratch"):  # before any advice to train a drafter for it
@@ -218,16 +215,15 @@ class Setup:
         return Setup(flags, name, chat, drafter, config.context, config, model)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        return [
-            self._encode(x, getattr(self.flags, "continue_final_message", False)) for x in prompts
-        ]
+        go_on = getattr(self.flags, "continue_final_message", False)
+        return [self._encode(prompt, go_on) for prompt in prompts]
 
     def _encode(self, prompt: Any, go_on: bool) -> list[int]:
         """Of a Prompt, a text, messages, or ids in any of the forms that a tokenizer gives."""
         ids = prompt.get("input_ids") if isinstance(prompt, Mapping) else prompt
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it is no array of numbers
-            if (ids := torch.as_tensor(ids).squeeze(0)).numel():
-                whole = ids.dim() < 2 and not ids.is_floating_point() and ids.numel() < self.context
+            if len(ids := torch.as_tensor(ids)):
+                whole = not ids.is_floating_point() and ids.numel() == ids.shape[-1] < self.context
                 if not (whole and 0 <= ids.min() <= ids.max() < (self.chat.rows or 2**31)):
                     limits = f"fewer than {self.context} ids, each from 0 to below {self.chat.rows}"
                     raise UserError(f"the prompt's ids are not one text. Give a row of {limits}.")
@@ -236,7 +232,8 @@ class Setup:
         if (closing := getattr(prompt.messages, "closing", None)) and go_on:
             prompt = replace(prompt, messages=prompt.messages + closing, _continued=True)
         elif closing:
-            self.chat.note("a closing assistant message is left out. See --continue-final-message.")
+            fix = "To go on with it: continue_final_message=True, or that flag of sample.py"
+            self.chat.note(f"a closing assistant message is left out. {fix}.")
         return self.chat.encode_within(prompt, self.context)
 
     def room(self, prompt: Sequence[int], max_new_tokens: int) -> int:
@@ -260,14 +257,11 @@ class Setup:
         note(f"target {self.name}, drafter {which}, on {runtime}")
         if not (self.drafter or flags.drafter):
             missing, train = _missing(None, flags.target)
-            advice = (
-                f"Give --drafter a much smaller model of the same family, or train one: {train}"
-            )
-            note(f"{missing}, so drafts come from lookup alone. {advice}")
+            fix = f"Give --drafter a much smaller model of the same family, or train one: {train}"
+            note(f"{missing}, so drafts come from lookup alone. {fix}")
             _suggest_one(config)
-        if isinstance(drafter, Eagle3) and "embed_tokens.weight" in (
-            index := read_index(Path(str(self.drafter)))
-        ):
+        index = read_index(Path(str(self.drafter))) if isinstance(drafter, Eagle3) else {}
+        if "embed_tokens.weight" in index:
             own, ours = read_tensor(index, "embed_tokens.weight"), target.embed_tokens.weight
             if own.shape != ours.shape or not own.to(ours).allclose(ours, 1e-2, 1e-4):
                 note(f"warning: {self.drafter} has embeddings of its own, but gets the target's")

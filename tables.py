@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-_PAGES = ("README.md", "docs/benchmarks.md", "docs/ablations.md")
+_PAGES = ("README.md", "docs/benchmarks.md", "docs/ablations.md", "docs/hacking.md")
 _TITLES = {"gsm8k": "GSM8K", "mbpp": "MBPP", "mt-bench": "MT-Bench"}
 _Rows = list[dict[str, Any]]  # of bench.py --json
 
@@ -129,7 +129,7 @@ def _compared(rows: _Rows) -> str:
 
 def _verdicts(rows: _Rows) -> str:
     """Those of ablate.py --compare."""
-    table = [["drafter", "seeds", "exam τ (95%)", "against the first (95%)", "verdict"]]
+    table = [["drafter", "seeds", "exam τ (95%)", "against its baseline (95%)", "verdict"]]
     for row in rows:
         own = "{:.3f} ({:.3f} to {:.3f})".format(row["tau"], *row["interval"])
         against = ""

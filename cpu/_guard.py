@@ -46,7 +46,7 @@ _HASHES = {
     "baselines/stepwise.py": "0c63730cea1d62ae",
     "baselines/eagle3.py": "4e54c6ce798a89c2",
     "train.py": "f681b45b84028400",
-    "job.py": "3a5fac9e9c27cdb3",
+    "job.py": "5875b6e3f35d3d05",
     "recipe.py": "aa445721844473d3",
     "optimizer.py": "e08772d5236bf8df",
     "scale.py": "08f04f1e93aaea78",

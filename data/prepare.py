@@ -80,11 +80,7 @@ class Source:
     def identity(self) -> bytes:
         """The hashes of the target's weights and tokenizer."""
         folder = self.chat.folder
-        paths = (
-            *_weight_files(folder),
-            *_vocabulary_files(folder),
-            *sorted(folder.glob("adapter_*")),
-        )
+        paths = _weight_files(folder) + _vocabulary_files(folder) + sorted(folder.glob("adapter_*"))
         return b"".join(map(_file_hash, paths))
 
     def finished(self, shard: Shard, start: int) -> bool:

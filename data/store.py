@@ -54,9 +54,8 @@ class Sample:
     def features(self, taps: Sequence[int]) -> Tensor | None:
         """(S, T, H), if they are stored."""
         paths = [layer_path(self.shard, tap) for tap in taps]
-        return (
-            torch.stack([self.read(p) for p in paths], 1) if all(map(Path.exists, paths)) else None
-        )
+        stored = all(map(Path.exists, paths))
+        return torch.stack([self.read(p) for p in paths], 1) if stored else None
 
 
 @dataclass(frozen=True)

@@ -220,9 +220,7 @@ for x, y in held_out:
     graded.append(along(student, x, y[:-4]).argmax(-1) == labels)
 hits = torch.cat(graded).float()  # (anchors, slots)
 for title, share in (("right", hits.mean(0)), ("and all before it", hits.cumprod(1).mean(0))):
-    print(
-        f"   {title:17}", *(f"{x:4.0%}" for x in share), f"  1 + their sum: {1 + share.sum():.2f}"
-    )
+    print(f"   {title:17}", *(f"{x:4.0%}" for x in share), f" 1 + their sum: {1 + share.sum():.2f}")
 
 # %% [markdown]
 # ## 9. Exercises

@@ -7,10 +7,12 @@ A trial at load tells which, against the model's own logits.
 
 import contextlib
 import inspect
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -72,6 +74,21 @@ def shape_of(theirs: Any) -> ForeignConfig:
         context=context,
         stop_ids=tuple(torch.tensor(getattr(text, "eos_token_id", None) or []).view(-1).tolist()),
     )
+
+
+def read_shape(folder: Path, values: dict[str, Any], cause: str) -> ForeignConfig:
+    """From the `values` of the folder's config.json, before any weight is fetched."""
+    with with_transformers(cause) as transformers:
+        if re.search(r"implementation\w*': [^,]*/|transformers_weights", str(values)):
+            raise ValueError("its config names a kernel on the hub, or other weights")
+        theirs = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        causal_models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if theirs.is_encoder_decoder or type(theirs) not in causal_models:
+            raise ValueError("it is no causal language model")
+        how = values.get("quantization_config")
+        if how and not transformers.quantizers.AutoHfQuantizer.supports_quant_method(how):
+            raise ValueError("it does not know that quantisation")
+        return shape_of(theirs)
 
 
 class _Capped(nn.Module):
@@ -172,10 +189,8 @@ class ForeignTarget(Target):
         window, like = _first(self.text, 0, "sliding_window"), self.norm.weight
         kinds = getattr(self.text, "layer_types", None) or ["sliding_attention"]
         near = mask & (mask.sum(-1, keepdim=True) - mask.cumsum(-1) < window) if window else mask
-        masks, hidden = {"full_attention": mask, "sliding_attention": near}, torch.finfo(like.dtype)
-        biases = {
-            x: like.new_zeros(mask.shape).masked_fill(~masks[x], hidden.min) for x in {*kinds}
-        }
+        masks = {"full_attention": mask, "sliding_attention": near}
+        biases = {kind: (~masks[kind]).to(like) * torch.finfo(like.dtype).min for kind in {*kinds}}
         return biases if len(biases) > 1 else biases[kinds[0]]
 
     def read_chain(self, tokens: Tensor, mask: Tensor, cache: Cache | None, rows: Tensor) -> Tensor:
