@@ -29,7 +29,7 @@ from tqdm import tqdm
 from baselines.small_model import SmallModel
 from calibrate import time_jobs
 from chat import Prompt
-from checkpoint import find_folder, load_drafter
+from checkpoint import _fitted_config, find_folder, load_drafter
 from data.benchmarks import load_prompts
 from drafter import Drafter
 from engine import PROPOSERS, Engine, _choose, warm_up
@@ -145,6 +145,9 @@ def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, R
             raise UserError("the dflash package cannot run DFlare. Give a DFlash --dflash-drafter.")
     elif setup.drafter and isinstance(engine.drafter, Drafter) and not engine.drafter.config.flare:
         backbones = [setup.drafter]
+    values = vars(_fitted_config(backbones[0], config)) if backbones else {}
+    if values.get("shifted") or values.get("markov_rank") or values.get("bare_table"):
+        backbones = []  # the package would take DSpark, or the speculators format, for DFlash
 
     sweep = SWEEP + TREES[: 6 if engine.runtime.device.type == "cpu" else None]
     small, runners = isinstance(engine.drafter, SmallModel), {}

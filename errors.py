@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+_NO_MEMORY = "(can't allocate|not enough|out of) memory"  # as torch says it
 _ALIASES: dict[str, str] = {}  # links in our cache, and the user's files that they stand for
 
 
@@ -97,7 +98,7 @@ def run(main: Callable[[], object]) -> None:
         where = f"{error.filename}: " if error.filename else ""
         message = f"{where}{error.strerror or first_line(error)}. Check the path, rights and space."
     except (MemoryError, RuntimeError) as error:
-        full = re.search("(can't allocate|not enough|out of) memory", str(error))
+        full = re.search(_NO_MEMORY, str(error))
         if not (full or isinstance(error, MemoryError)):
             raise
         message = f"out of memory. {vars(error).get('advice', less)}"

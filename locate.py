@@ -141,8 +141,8 @@ def _suggest_one(config: TargetConfig) -> None:
 def _flags_for(model: Any, tokenizer: Any, flags: DecodingFlags) -> DecodingFlags:
     """A model that the caller has loaded stays where it is, and as it is."""
     if not (hasattr(model, "generation_config") and hasattr(tokenizer, "save_pretrained")):
-        wanted = "a causal language model of transformers, and its tokenizer"
-        raise UserError(f"load takes {wanted}, only together. Give both objects, or a folder.")
+        wanted = "a causal language model of transformers as target=, and its tokenizer="
+        raise UserError(f"load takes {wanted}. Give both objects, or else just a folder.")
     own = {"device": str(model.device), "dtype": str(model.dtype).removeprefix("torch.")}
     for name, value in own.items():
         if getattr(flags, name) not in (None, value, value.removesuffix(":0")):
@@ -170,8 +170,9 @@ class Setup:
         def opened(name: str) -> tuple[TargetConfig, Chat]:
             if model is None:
                 return read_target_config(folder := find_folder(name)), Chat(folder, *how)
-            with tempfile.TemporaryDirectory() as place:  # so that it is read as any folder's is
-                tokenizer.save_pretrained(folder := Path(place))
+            theirs = with_transformers(f"{name} is not implemented")
+            with theirs, tempfile.TemporaryDirectory() as place:
+                tokenizer.save_pretrained(folder := Path(place))  # to be read as any folder's is
                 json_file(model.generation_config.to_diff_dict())(folder / "generation_config.json")
                 return _with_stops(shape_of(model.config), folder), Chat(folder, *how)
 
@@ -220,20 +221,23 @@ class Setup:
 
     def _encode(self, prompt: Any, go_on: bool) -> list[int]:
         """Of a Prompt, a text, messages, or ids in any of the forms that a tokenizer gives."""
-        ids = prompt.get("input_ids") if isinstance(prompt, Mapping) else prompt
+        given = prompt if isinstance(prompt, Mapping) else {"input_ids": prompt}
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it is no array of numbers
-            if len(ids := torch.as_tensor(ids)):
+            if len(ids := torch.as_tensor(given.get("input_ids"))):
                 whole = not ids.is_floating_point() and ids.numel() == ids.shape[-1] < self.context
                 if not (whole and 0 <= ids.min() <= ids.max() < (self.chat.rows or 2**31)):
                     limits = f"fewer than {self.context} ids, each from 0 to below {self.chat.rows}"
                     raise UserError(f"the prompt's ids are not one text. Give a row of {limits}.")
-                return ids.long().view(-1).tolist()
+                unpadded = torch.as_tensor(given.get("attention_mask", ids >= 0)) > 0
+                return ids[unpadded].long().tolist()
         prompt = prompt if isinstance(prompt, Prompt) else to_prompt(prompt, "the prompt")
         if (closing := getattr(prompt.messages, "closing", None)) and go_on:
             prompt = replace(prompt, messages=prompt.messages + closing, _continued=True)
         elif closing:
             fix = "To go on with it: continue_final_message=True, or that flag of sample.py"
             self.chat.note(f"a closing assistant message is left out. {fix}.")
+        elif go_on:
+            self.chat.note("a prompt ends with no assistant message, so a new one is begun")
         return self.chat.encode_within(prompt, self.context)
 
     def room(self, prompt: Sequence[int], max_new_tokens: int) -> int:
@@ -247,8 +251,9 @@ class Setup:
         if self.drafter:
             drafter, extras = checkpoint._load_any(self.drafter, config, runtime)
             kind = _kind(self.drafter)
+            title = "DSpark" if hasattr(drafter, "markov_head") else _TITLES[kind]
             which = "bundled" if self.drafter == BUNDLED else str(self.drafter)
-            which = f"{flags.drafter if kind == 'model' else which} ({_TITLES[kind]})"
+            which = f"{flags.drafter if kind == 'model' else which} ({title})"
         if self._model is None:
             target = checkpoint.load_target(self.chat.folder, runtime)
         else:

@@ -157,7 +157,7 @@ class _Foreign(Tokenizer):
         spelling = str.maketrans(byte_alphabet()) if join(["a", "Ġa"]) == "a a" else None
 
         def piece(token: str) -> bytes:
-            if token in self.added:
+            if token in (self.added if spelling else self.special):  # Gemma adds runs of "▁"
                 return token.encode()
             if spelling:
                 return token.translate(spelling).encode("latin-1", "replace")

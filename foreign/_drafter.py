@@ -99,7 +99,8 @@ class PublishedDrafter(Drafter):
         """One slot's logits (C,), after each of these tokens (W,): (W or 1, C)."""
         if not self.config.markov_rank:
             return logits[None]
-        return logits + self.markov_head["markov_w2"](self.markov_head["markov_w1"](previous))
+        head = self.markov_head
+        return logits + head["markov_w2"](head["markov_w1"](previous)).float()
 
 
 class PublishedChain(Proposer):

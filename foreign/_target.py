@@ -18,10 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from errors import UserError, first_line
+from errors import _NO_MEMORY, UserError, first_line
 from model import Cache, Target, TargetConfig, causal
 
 LONGEST_CHAIN = 32  # of a longer pass, such as a prompt's, no state is kept to go back to
+# Their passes of several tokens differ from single steps, by too little or too late for the trial.
+INEXACT = ("mamba", "falcon_mamba", "jamba", "zamba", "recurrent_gemma", "openai-gpt", "doge")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,15 +36,19 @@ def with_transformers(cause: str) -> Iterator[Any]:
     """Imports it only now. `cause` says why it is needed, in case it fails."""
     try:
         import transformers
+
+        if [*map(int, transformers.__version__.split(".")[:2])] < [5, 27]:
+            raise ImportError
     except ImportError:
-        raise UserError(f"{cause} without transformers. Run: pip install transformers") from None
+        fix = "Run: pip install -U transformers"
+        raise UserError(f"{cause} without transformers 5.27 or later. {fix}") from None
     log = transformers.logging
     before, bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error(), log.disable_progress_bar()
     try:
         yield transformers
     except Exception as error:  # it can fail in any way
-        if isinstance(error, UserError | MemoryError) or "memory" in str(error):
+        if isinstance(error, UserError | MemoryError) or re.search(_NO_MEMORY, str(error)):
             raise
         failure = f"through transformers it fails ({first_line(error)})"
         raise UserError(f"{cause}, and {failure}. Choose another model.") from None
@@ -57,7 +63,9 @@ def _first(config: Any, default: Any, *names: str) -> Any:
 
 def shape_of(theirs: Any) -> ForeignConfig:
     text = theirs.get_text_config(decoder=True)
-    layer = text.per_layer_config[0]  # Gemma 4's layers differ
+    if text.model_type in INEXACT:
+        raise ValueError(f"it is not exact for {text.model_type}")
+    layer, stops = text.per_layer_config[0], getattr(text, "eos_token_id", None)
     width, rope = text.hidden_size, getattr(text, "rope_parameters", None) or {}
     heads = _first(layer, max(1, width // 64), "num_attention_heads")
     context = _first(text, 2**20, "max_position_embeddings", "max_seq_len")
@@ -72,7 +80,7 @@ def shape_of(theirs: Any) -> ForeignConfig:
         kv_heads=_first(layer, heads, "num_key_value_heads"),
         head_dim=_first(layer, width // heads, "head_dim"),
         context=context,
-        stop_ids=tuple(torch.tensor(getattr(text, "eos_token_id", None) or []).view(-1).tolist()),
+        stop_ids=(stops,) if isinstance(stops, int) else tuple(stops or ()),
     )
 
 
@@ -186,7 +194,8 @@ class ForeignTarget(Target):
 
     def biases(self, mask: Tensor) -> Any:
         """Our mask replaces theirs, window and all. What a token sees is its text, in order."""
-        window, like = _first(self.text, 0, "sliding_window"), self.norm.weight
+        window = hasattr(type(self.text), "sliding_window") and self.text.sliding_window
+        like = self.norm.weight
         kinds = getattr(self.text, "layer_types", None) or ["sliding_attention"]
         near = mask & (mask.sum(-1, keepdim=True) - mask.cumsum(-1) < window) if window else mask
         masks = {"full_attention": mask, "sliding_attention": near}

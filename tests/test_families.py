@@ -192,6 +192,8 @@ def test_the_callers_model_is_neither_copied_nor_changed():
         [say("user", "Hi")], add_generation_prompt=True, return_tensors="pt"
     )
     ids = given["input_ids"]
+    padded = tokenizer("Hi", padding="max_length", max_length=9, padding_side="left")
+    assert ours.encode(padded) == tokenizer.encode("Hi")
     for form in (given, ids, ids[0], ids.numpy(), tuple(ids[0].tolist()), "Hi"):
         assert ours.encode(form) == ids[0].tolist()
     assert type(ours.generate(ids)) is str and ours.generate(ids) == ours.answer("Hi").text
@@ -226,7 +228,12 @@ def test_what_cannot_be_exact_or_safe_is_refused_by_name(monkeypatch):
         refused("mistral.*not exact")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "transformers", None)
-        refused("mistral.*pip install transformers")
+        refused("mistral.*pip install -U transformers")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.modules["transformers"], "__version__", "5.9.0")
+        refused("pip install -U transformers")
+    with pytest.raises(UserError, match="not exact for mamba"):
+        load(made("mamba", "memory")[1], device="cpu", dtype="bfloat16")
     save_file(dict([*weights(folder).items()][1:]), folder / "model.safetensors")
     refused("lacks the tensor")
     (folder / "model.safetensors").unlink()
@@ -242,6 +249,14 @@ def test_what_cannot_be_exact_or_safe_is_refused_by_name(monkeypatch):
         edit_json(folder / "config.json", **changes)
         refused(cause)
     assert not Path("ran").exists()
+
+
+def test_a_window_that_the_family_does_not_read_and_a_stop_token_of_zero():
+    model, folder = made("llama", sliding_window=4, eos_token_id=0)
+    model.generation_config.eos_token_id = None
+    ours = load(model, tokenizer=transformers.AutoTokenizer.from_pretrained(folder), paper=True)
+    close(ours.target.logits(torch.tensor([PROMPT]))[0], own_logits(model, PROMPT))
+    assert 0 in ours.target.config.stop_ids
 
 
 def test_rope_that_changes_with_the_length_ends_the_context_there():
@@ -276,13 +291,14 @@ def test_a_tokenizer_of_sentencepieces_kind(folder):
     theirs.chat_template = (
         "{{ bos_token }}{% for m in messages %}[{{ m.content }}]</s>a{% endfor %}"
     )
+    theirs.add_tokens(["▁▁▁"])
     theirs.save_pretrained("pieces")
     assert isinstance(theirs.backend_tokenizer.model, tokenizers.models.BPE)
     chat, text = Chat(Path("pieces")), "ab  τ abc\n🙂"
     messages = [say("user", text)]
     assert chat.encode(Prompt(messages)) == theirs.apply_chat_template(messages)["input_ids"]
     assert (ids := Chat(Path("pieces"), raw=True).encode(Prompt(messages))) == theirs.encode(text)
-    assert chat.tokenizer.decode(ids) == "<s> " + text
+    assert chat.tokenizer.decode([*ids, len(pieces)]) == f"<s> {text}   "
     assert chat.encode(Prompt.of("a </s>")).count(2) == 1  # the template's, and not the user's
 
 

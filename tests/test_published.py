@@ -70,6 +70,16 @@ def test_the_text_is_the_targets(kind):
         assert found == greedy(engine.target, [1, 2, 3], 14)
 
 
+def test_dspark_in_float64_and_beside_the_peers(cli):
+    model, target = made("gpt2", hidden_size=16, vocab_size=48)
+    ours = load(target, HERE / "dspark", device="cpu", dtype="float64", tree_size=4)
+    assert ours.answer(PROMPT, max_new_tokens=5).token_ids == own_tokens(model, PROMPT, 5)
+    Path("p.txt").write_text("1", encoding="utf-8")
+    flags = ("--target", target, "--drafter", HERE / "dspark", "--prompts", "p.txt", "--raw")
+    err = cli("bench", *flags, "--methods", "dflash", ok=False).err
+    assert "(DSpark)" in err and "needs the dflash package and a DFlash drafter" in err
+
+
 def test_one_with_biases_takes_the_dflash_packages_rounds(cli, folder):
     package = pytest.importorskip("dflash.model")
     edit_json(folder / "dflash/config.json", attention_bias=True)
