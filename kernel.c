@@ -44,6 +44,7 @@ typedef struct { const pairs *panels; const float *bias; long outputs, inputs; }
 
 enum {
     ROWS = LANES == 16 ? 12 : 6,  // of a tile. Two sums each, and the weights, fill the registers.
+    SPARE = LANES == 8 ? 4 : 10,  // up to so many leave registers for two columns at a time
     BLOCK = 96,                   // rows of x that meet all of w before the next do
     STRIP = 64,                   // columns
     AHEAD = 128,                  // how many vectors of w are on their way from memory
@@ -75,7 +76,7 @@ INLINE void tile(
     for (long start = 0; start < K; start += STRIP, x++, panel += STRIP) {
         uintptr_t ahead = (start + AHEAD < K ? near : far) + start * pace;
         long count = least(STRIP, K - start);
-        if (rows <= 10) {  // two columns at a time are quicker, while there are registers to spare
+        if (rows <= SPARE) {
             #pragma GCC unroll 2
             for (long k = 0; k < count; k++) column(rows, low, high, x, panel, k, ahead + k * pace);
         } else
