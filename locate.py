@@ -20,7 +20,6 @@ from baselines.eagle3 import Eagle3
 from chat import Chat, Prompt
 from checkpoint import BUNDLED, DEFAULT_TARGET, Origin, _kind, find_folder, lasting_name
 from configs import _recommended, _with_stops, read_target_config
-from data.prompts import to_prompt
 from engine import Engine, _compiles
 from errors import UserError, command, note
 from files import json_file, read_json
@@ -219,8 +218,8 @@ class Setup:
         go_on = getattr(self.flags, "continue_final_message", False)
         return [self._encode(prompt, go_on) for prompt in prompts]
 
-    def _encode(self, prompt: Any, go_on: bool) -> list[int]:
-        """Of a Prompt, a text, messages, or ids in any of the forms that a tokenizer gives."""
+    def _ids(self, prompt: Any) -> list[int]:
+        """Those of a prompt in any of the forms that a tokenizer gives, or else none."""
         given = prompt if isinstance(prompt, Mapping) else {"input_ids": prompt}
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it is no array of numbers
             if len(ids := torch.as_tensor(given.get("input_ids"))):
@@ -230,7 +229,9 @@ class Setup:
                     raise UserError(f"the prompt's ids are not one text. Give a row of {limits}.")
                 unpadded = torch.as_tensor(given.get("attention_mask", ids >= 0)) > 0
                 return ids[unpadded].long().tolist()
-        prompt = prompt if isinstance(prompt, Prompt) else to_prompt(prompt, "the prompt")
+        return []
+
+    def _encode(self, prompt: Prompt, go_on: bool) -> list[int]:
         if (closing := getattr(prompt.messages, "closing", None)) and go_on:
             prompt = replace(prompt, messages=prompt.messages + closing, _continued=True)
         elif closing:

@@ -99,8 +99,8 @@ class Model:
     def encode(self, prompt: Any, **settings: Any) -> list[int]:
         """The ids that the target reads for a text or a list of messages, chat template and all.
         Ids stay as they are."""
-        flags = _with_keywords(self.flags, settings, _PER_CALL)
-        return self.setup._encode(prompt, flags.continue_final_message)
+        go_on = _with_keywords(self.flags, settings, _PER_CALL).continue_final_message
+        return self.setup._ids(prompt) or self.setup._encode(to_prompt(prompt, "the prompt"), go_on)
 
     def rounds(self, prompt: Sequence[int], index: int = 0, **settings: Any) -> Iterator[Round]:
         """The answer to a prompt's ids, in rounds. Samples with one seed differ by `index`."""

@@ -21,7 +21,7 @@ from data import _exam
 _exam.PROMPTS, _exam.TOKENS = 2, 3
 held_out.FINAL_TOKENS, calibrate.SECONDS, calibrate.FEWEST = 2, 0, 1
 target, drafter, examples, commands = json.loads(sys.argv[1])
-sample.load = functools.partial(sample.load, target, drafter, device="cpu")
+sample.load = functools.partial(sample.load, target=target, drafter=drafter, device="cpu")
 exec(examples)
 assert seen[0].shape[::2] == (1, model.target.config.width) and len(seen) == 1
 for name, arguments in commands.items():
