@@ -53,7 +53,7 @@ _HASHES = {
     "data/_exam.py": "b8fb2a28fcc666bb",
     "replay.py": "fc19ccaf48e08ebf",
     "data/batches.py": "275eb27ae4ef7a0d",
-    "data/generate.py": "bafe6d2ff7c1a3e1",
+    "data/generate.py": "b63eaaabd66ff85a",
 }
 _ROOT = Path(__file__).parent.parent
 # What each part depends on. A module follows those that it imports.

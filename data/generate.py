@@ -156,5 +156,7 @@ def compute_features(target: Target, tokens: Tensor, taps: Sequence[int]) -> Ten
 def _padded_features(target: Target, tokens: Tensor, taps: Sequence[int]) -> Tensor:
     """The same for texts (b, S), in one pass. Padding follows a text, which so never sees it."""
     device = target.norm.weight.device
+    if [*taps] == [-1]:  # the embeddings need no pass
+        return target.embed_tokens(tokens.to(device))[:, :, None].bfloat16()
     _, features = target(tokens.to(device), *causal(0, tokens.shape[1], device), None, taps)
     return features.bfloat16()

@@ -26,6 +26,7 @@ import figures
 import runs
 from cpu import _guard
 from data import _exam
+from data.generate import compute_features
 from drafter import Drafter
 from files import read_json
 from measure import measure
@@ -170,6 +171,7 @@ def test_a_drafter_without_features_reads_the_embeddings(cli):
     features = target(ids, torch.arange(2), torch.ones(2, 2) > 0, None, model.drafter.config.taps)[
         1
     ]
+    assert compute_features(target, ids[0], [-1]).equal(features[0].bfloat16())
     assert features.equal(target.embed_tokens(ids)[:, :, None]) and model.generate(
         "Hi", max_new_tokens=3
     )
