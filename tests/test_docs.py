@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, json_lines
 
 import tables
 from ablate import AblateFlags
@@ -38,13 +38,25 @@ def test_every_command_parses():
     assert {name for name, _ in commands} == FLAGS.keys()
     for name, arguments in commands:
         arguments = arguments.replace("--help", "")
-        arguments = re.sub(r"\$(temperature|s)\b", "1", arguments)
+        arguments = re.sub(r"\$(temperature|s)\b", "1", arguments.replace('"$@"', ""))
         parse(FLAGS[name], None, shlex.split(arguments, comments=True))
 
 
 @pytest.mark.parametrize("page", tables._PAGES)
 def test_the_tables_are_those_of_the_records(page):
     assert "<!--" in PAGES[ROOT / page] and tables._refilled(ROOT, page) == PAGES[ROOT / page]
+
+
+@pytest.mark.parametrize("name, size", [("depth", 2), ("methods", 3)])
+def test_the_claims_verdicts_are_those_of_their_exams(cli, monkeypatch, name, size):
+    monkeypatch.chdir(ROOT / "docs/runs")
+    rows = json_lines(Path(f"{name}.jsonl").read_text(encoding="utf-8"))
+    for kept in (rows[i : i + size] for i in range(0, len(rows), size)):
+        done = cli("ablate", "--json", "--compare", *(row["drafter"] for row in kept))
+        for found, row in zip(json_lines(done.out), kept, strict=True):
+            assert (found["seeds"], found.get("verdict")) == (row["seeds"], row.get("verdict"))
+            for key in row.keys() & {"interval", "difference_interval"}:
+                assert found[key] == pytest.approx(row[key])
 
 
 def test_a_table_is_refilled_from_its_record():
