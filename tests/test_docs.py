@@ -54,7 +54,9 @@ def test_the_claims_verdicts_are_those_of_their_exams(cli, monkeypatch, name, si
     for kept in (rows[i : i + size] for i in range(0, len(rows), size)):
         done = cli("ablate", "--json", "--compare", *(row["drafter"] for row in kept))
         for found, row in zip(json_lines(done.out), kept, strict=True):
-            assert (found["seeds"], found.get("verdict")) == (row["seeds"], row.get("verdict"))
+            assert found["seeds"] == row["seeds"] == 3 and found.get("verdict") == row.get(
+                "verdict"
+            )
             for key in row.keys() & {"interval", "difference_interval"}:
                 assert found[key] == pytest.approx(row[key])
 
