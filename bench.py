@@ -30,15 +30,16 @@ from baselines.small_model import SmallModel
 from calibrate import time_jobs
 from chat import Prompt
 from checkpoint import _fitted_config, find_folder, load_drafter
+from cpu._round import FusedDecoder
 from data.benchmarks import load_prompts
 from drafter import Drafter
 from engine import PROPOSERS, Engine, _choose, warm_up
 from errors import UserError, harmless, note, run
 from extras import Extras
-from kernel import _Packed, in_huge_pages
+from kernel import Prefetching, _Packed, in_huge_pages
 from locate import Setup, trained_drafters
 from measure import Result, measure, repetition, speed, tau
-from model import Target, TargetConfig, causal
+from model import TargetConfig, causal
 from packing import Single
 from peers import Method, Peers, installed
 from runtime import Runtime
@@ -257,11 +258,16 @@ def _bandwidth(engine: Engine) -> float:
     return memory.nbytes / min(time_jobs([memory.sum] * 12, engine.runtime))
 
 
-def _streamed(target: Target) -> int:
-    """The bytes of the matrices, each of which a step reads once."""
-    total = 0
-    for module in target.modules():
-        if isinstance(module, _Packed):
+def _streamed(engine: Engine) -> int:
+    """The bytes of the matrices, each of which a plain step reads once."""
+    total, decoder = 0, engine.plain()
+    with torch.no_grad():
+        screens = isinstance(decoder, FusedDecoder) and decoder.in_c() and decoder.screens()
+    for module in engine.target.modules():
+        if isinstance(module, Prefetching):
+            screened = screens and module is engine.target.lm_head
+            total += module.packed.numel() if screened else module.packed.nbytes
+        elif isinstance(module, _Packed):
             total += module.unpack().numel() * (4 if isinstance(module, Single) else 2)
         elif isinstance(module, torch.nn.Linear):
             total += module.weight.nbytes
@@ -294,15 +300,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     runners = make_runners(setup, engine, flags)
 
     for title, prompts in sets.items():
-        rows = _take_turns(runners, title, prompts, setup, engine, flags.max_new_tokens, flags.seed)
-        bandwidth = _bandwidth(engine)
-        used = _streamed(engine.target) * rows[0]["tokens_per_second"]
+        with engine.runtime._threads_for(engine.target.config):
+            count, about = flags.max_new_tokens, {"set": title, "runtime": str(engine.runtime)}
+            rows = _take_turns(runners, title, prompts, setup, engine, count, flags.seed)
         if type(engine.target.config) is TargetConfig:  # of others, we cannot tell what is read
+            bandwidth, used = _bandwidth(engine), _streamed(engine) * rows[0]["tokens_per_second"]
             rows[0] |= {"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_share": used / bandwidth}
         if flags.json:
-            about = {"set": title, "runtime": str(engine.runtime), "temperature": flags.temperature}
-            about["processor"] = torch.cpu.get_capabilities().get("cpu_name")
-            print("\n".join(json.dumps(about | row) for row in rows), flush=True)
+            processor = torch.cpu.get_capabilities().get("cpu_name")
+            more = {"temperature": flags.temperature, "processor": processor}
+            print("\n".join(json.dumps(about | more | row) for row in rows), flush=True)
         else:
             heading = f"{len(prompts)} prompts, temperature {flags.temperature:g}"
             print_tables(f"{harmless(title)}: {heading}", rows)

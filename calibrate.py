@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,8 +23,8 @@ from sampler import Sampler
 from speculative import KEY_MULTIPLE, Decoder, Draft, Proposer, chain
 from trees import TreeProposer
 
-VERSION = 2
-CPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)  # kernels take rows a few at a time, so costs jump
+VERSION = 3
+CPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
 GPU_SIZES = (1, 4, 8, 16, 32, 64)
 LENGTH = 128  # of the text at which steps are timed
 FEWEST, MOST, SECONDS = 3, 15, 2.5  # passes over all the jobs, and the time after which to stop
@@ -77,11 +78,13 @@ def step_job(decoder: Decoder, speculative: bool, length: int = LENGTH) -> Calla
     return job
 
 
-def time_sizes(proposer: TreeProposer, sampler: Sampler, runtime: Runtime) -> Costs:
+def time_sizes(
+    proposer: TreeProposer, sampler: Sampler, runtime: Runtime, _kind: type[Decoder] = Decoder
+) -> Costs:
     target, full = proposer.target, copy.copy(proposer)
     full.pacer, sizes = None, [n for n in default_sizes(runtime) if n <= full.size]
     blank = Blank(full, 1)
-    decoder = Decoder(target, blank, sampler, LENGTH + max(sizes) + full.size)
+    decoder = _kind(target, blank, sampler, LENGTH + max(sizes) + full.size)
     shallow, keys = copy.copy(full), torch.arange(LENGTH + full.size, device=decoder.device)
     shallow.depth, full.depth = 1, max(2, full.slots)
 
@@ -92,9 +95,25 @@ def time_sizes(proposer: TreeProposer, sampler: Sampler, runtime: Runtime) -> Co
     drafts = [partial(p.propose, decoder.text, keys[LENGTH:][:1], keys) for p in (shallow, full)]
     verifies = [partial(verify, size) for size in sizes]
     plain, *seconds = time_jobs([step_job(decoder, False), *verifies, *drafts], runtime)
-    *verifying, one_level, all_levels = (s / plain for s in seconds)
+    smooth = _smoothed(sizes, seconds[:-2])
+    step = min(plain, smooth[0])  # a round of one row does all that a plain step does
+    *verifying, one_level, all_levels = (s / step for s in (*smooth, *seconds[-2:]))
     level = max(0.0, all_levels - one_level) / (full.depth - 1)
-    return Costs(one_level - level, level, dict(zip(sizes, verifying, strict=True)))
+    return Costs(max(0.0, one_level - level), level, dict(zip(sizes, verifying, strict=True)))
+
+
+def _smoothed(sizes: Sequence[int], seconds: Sequence[float]) -> list[float]:
+    """The nearest curve of the shape that a machine gives, so that each timing corrects the others.
+
+    Reading the weights has a fixed cost. A second row may call for another kernel. Each further
+    one costs at least what the last did, as the arithmetic outgrows the wait for memory.
+    """
+    n = np.array(sizes)
+    shapes = np.array([n > 0, n > 1, *(np.maximum(n - bend, 0) for bend in sizes[:-1])], float)
+    relative, amounts = shapes / seconds, np.ones(len(shapes))
+    for _ in range(2000):  # least squares, by Lee and Seung's rule, which keeps amounts positive
+        amounts *= relative.sum(1) / (relative @ (amounts @ relative) + 1e-30)
+    return (amounts @ shapes).tolist()
 
 
 def time_round(decoder: Decoder, runtime: Runtime) -> Costs:

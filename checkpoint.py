@@ -155,9 +155,8 @@ def _with_base(folder: Path) -> Path:
     try:
         if not isinstance(name := config.get("base_model_name_or_path"), str):
             config.wrong("base_model_name_or_path", "a hub name or a folder")
-        if isinstance(
-            read_target_config(base := _fetch(name, config.get("revision"))), ForeignConfig
-        ):
+        base = _fetch(name, config.get("revision"))
+        if isinstance(read_target_config(base), ForeignConfig):
             raise UserError("it is quantised or of a family that model.py lacks")
         if base.resolve() == folder.resolve():
             return folder

@@ -20,6 +20,7 @@ from baselines.stepwise import StepChain, StepDrafter, StepTree
 from calibrate import default_sizes, remembered, step_job, time_sizes
 from compiled import compiled_decoder, graph_lengths
 from cpu._guard import _DRAFTER, _EAGLE, _first_edit, _own_methods, _Snapshot
+from cpu._round import FusedDecoder
 from cpu.fused import FusedTarget
 from cpu.noise import fused_sampler
 from cpu.search import FusedProposer
@@ -27,9 +28,10 @@ from drafter import Drafter
 from errors import UserError, note
 from extras import Extras
 from foreign._drafter import PublishedChain, PublishedDrafter, PublishedTree
+from kernel import _Packed
 from model import Target, TargetConfig
 from pace import Costs, Pacer
-from packing import SMALLEST
+from packing import SMALLEST, _in_8_bits
 from runtime import Runtime
 from sampler import Sampler
 from speculative import BaseProposer, Decoder, Proposer, Round
@@ -112,7 +114,11 @@ class Engine:
             raise UserError("--compile needs rounds of one shape, as DFlash's are. Drop the flag.")
         if self.whole_graphs():
             return compiled_decoder(self.target, proposer, self.sampler, self.capacity)
-        return Decoder(self.target, proposer, self.tuned_sampler(), self.capacity)
+        return self._decoder_class()(self.target, proposer, self.tuned_sampler(), self.capacity)
+
+    def _decoder_class(self) -> type[Decoder]:
+        fused = isinstance(self.target, FusedTarget) and Decoder is FusedDecoder.__base__
+        return FusedDecoder if fused and type(self.sampler) is Sampler else Decoder
 
     def whole_graphs(self) -> bool:
         return self.runtime.compile and _compiles(self.runtime, self.target.config)
@@ -128,10 +134,11 @@ class Engine:
         return self.decoder(_way(drafter).chain(self.target, drafter) if drafter else None)
 
     def tree(self, size: int, **options: Any) -> TreeProposer:
+        to_draft = _in_8_bits if options.pop("_rounded", False) else lambda module: module
         options = {"drafter": self.drafter, "extras": self.extras} | options
         if self.runtime.device.type != "cpu":
             options.setdefault("lookup_depth", GPU_LOOKUP_DEPTH)
-        options |= {name: self.tuned(options[name]) for name in ("drafter", "extras")}
+        options |= {name: to_draft(self.tuned(options[name])) for name in ("drafter", "extras")}
         models = self.target, getattr(options["drafter"], "model", None)
         if any(getattr(model, "chains_only", False) for model in models):  # a recurrent one, say
             options["width"] = 1
@@ -140,37 +147,46 @@ class Engine:
             kind = FusedProposer
         proposer = kind(self.target, size=size, **options)
         self.runtime.tune(proposer.frequent)
+        proposer.frequent = to_draft(proposer.frequent)
         return proposer
+
+    def _largest(self, **options: Any) -> TreeProposer:
+        """For a pacer to prune. It alone drafts with rounded weights, where our C runs."""
+        if isinstance(options.get("drafter", self.drafter), SmallModel):
+            options.setdefault("width", 2)  # each path is a row in all of its layers
+        return self.tree(max(default_sizes(self.runtime)), _rounded=True, **options)
 
     def describe(self, proposer: TreeProposer) -> tuple[object, ...]:
         """All that a round's cost depends on, but for the runtime and the tree's size."""
-        sampler = self.sampler
+        matrices = (m for m in self.target.modules() if isinstance(m, _Packed))
+        kinds = [(type(m).__name__, getattr(m.packed, "dtype", None)) for m in matrices]
         return (
             self.target.config,
-            (type(self.target).__name__, type(self.target.lm_head).__name__),
+            (type(self.target).__name__, self._decoder_class().__name__, *kinds),
             isinstance(self.target, FusedTarget) and self.target.fused.usable(self.target),
             type(proposer).__name__ + (_first_edit(_DRAFTER) if self.runtime.packs else ""),
             proposer.slots and proposer.drafter.config,
             proposer.vocabulary is not None and len(proposer.vocabulary),
             (bool(proposer.head), proposer.use_lookup, proposer.width, proposer.depth),
-            sampler.temperature > 0 and (sampler.top_k, sampler.top_p < 1),
+            self.sampler.temperature > 0,  # top-k and its like add too little to be worth a timing
         )
 
     def costs(self, proposer: TreeProposer) -> Costs:
         if self.hooked():  # timing would send its made-up passes through the hooks
             return Costs(0.1, 0.02, {size: 1 + size / 20 for size in default_sizes(self.runtime)})
         eager = replace(self.runtime, compile=False)
-        key = (str(eager), self.describe(proposer))
-        if key not in self.known:
-            time_it = partial(time_sizes, proposer, self.tuned_sampler(), eager)
-            probe = partial(calibrate._probe, self.target, eager)
-            self.known[key] = remembered(key, time_it, self.recalibrate, probe)
+        with eager._threads_for(self.target.config):
+            if (key := (str(eager), self.describe(proposer))) not in self.known:
+                sampler = replace(self.tuned_sampler(), top_k=0, top_p=1.0, min_p=0.0)
+                time_it = partial(time_sizes, proposer, sampler, eager, self._decoder_class())
+                probe = partial(calibrate._probe, self.target, eager)
+                self.known[key] = remembered(key, time_it, self.recalibrate, probe)
         return self.known[key]
 
     def paced(self, **options: Any) -> Decoder:
         """The default: trees of whatever size pays on this machine. Choosing it in each round
         means waiting for the scores, so a GPU, or a compiled round, has one size."""
-        return self._paced(self.tree(max(default_sizes(self.runtime)), **options), **options)
+        return self._paced(self._largest(**options), **options)
 
     def _paced(self, largest: TreeProposer, **options: Any) -> Decoder:
         pacer = Pacer(self.costs(largest))
@@ -192,7 +208,7 @@ class Engine:
             return self.decoder(self.tree(size))
         if self.runtime.compile or self.runtime.device.type != "cpu":
             return self.paced()
-        proposer = self.tree(max(default_sizes(self.runtime)))
+        proposer = self._largest()
         dear = self.costs(proposer).level * proposer.slots > DEAREST_SEARCH
         return self.paced(extras=None) if dear else self._paced(proposer)
 

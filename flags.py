@@ -143,7 +143,11 @@ class CommonFlags:
     seed: int = flag(0, "fixes every random draw", number(int, 0, 2**63 - 1))
     _: KW_ONLY
     tune: bool = flag(True, "run exactly the modules of model.py, with no packed or fused layer")
-    threads: int | None = flag(None, "CPU threads (default: one a core)", number(int, 1, 1024))
+    threads: int | None = flag(
+        None,
+        "CPU threads (default: one a core, but one to decode a tiny target)",
+        number(int, 1, 1024),
+    )
 
     def runtime(self) -> "Runtime":
         from runtime import Runtime

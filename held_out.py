@@ -90,7 +90,8 @@ class HeldOut:
             decoders["lookup"] = _choose(engine, "lookup", size=size)
         for decoder in decoders.values():
             warm_up(decoder)
-        return self.decode(decoders, tokens, deadline)
+        with self.runtime._threads_for(self.target.config):
+            return self.decode(decoders, tokens, deadline)
 
     def report(self, deadline: float, folder: str, loops: bool) -> dict[str, float]:
         """Prints what the drafter gains, beside lookup alone, and returns the figures."""

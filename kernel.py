@@ -16,6 +16,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import weakref
 from ctypes import c_float, c_int, c_long, c_void_p
 from operator import methodcaller
 from pathlib import Path
@@ -31,10 +32,13 @@ from files import cache_folder, write_files
 
 FLAGS = "-O2 -ftree-vectorize -ffp-contract=fast -fno-math-errno -shared -fPIC"
 LANES = {"AVX512": 16, "AVX2": 8}  # floats in a vector register; any other processor has 4
-_INSTRUCTIONS = {16: "-mavx512f -mavx512dq -mavx512vl -mfma", 8: "-mavx2 -mfma", 4: ""}
-_UNITS = ("search.c", "noise.c")  # the first includes layer.c and kernel.c
+_INSTRUCTIONS = {4: "", 8: "-mavx2 -mfma -mf16c"}
+_INSTRUCTIONS[16] = _INSTRUCTIONS[8] + " -mavx512f -mavx512dq -mavx512vl -mavx512bw"
+_UNITS = ("round.c", "noise.c")  # the first includes search.c, layer.c and kernel.c
+_KINDS = (torch.bfloat16, torch.float16, torch.float32, torch.int8)  # as kernel.c numbers them
 SLAB = 2**25  # bytes
 slabs: list[mmap.mmap] = []  # the one that is being filled; tensors keep the others alive
+_copies: weakref.WeakKeyDictionary["Prefetching", "_Rounded"] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -66,7 +70,8 @@ def build(lanes: int) -> ctypes.CDLL:
                     cached.parent, {n: methodcaller("write_bytes", files[n]) for n in files}
                 )
     c_void_p.in_dll(built, "run_on_threads").value = ctypes.cast(_run_on_threads(), c_void_p).value
-    built.linear.argtypes = [*[c_void_p] * 3, *[c_long] * 3, c_int]
+    built.linear.argtypes = [*[c_void_p] * 3, c_long, c_int]
+    built.to_int8.argtypes = [*[c_void_p] * 4, c_int]
     built.pack.argtypes = [*[c_void_p] * 2, *[c_long] * 2, c_int]
     built.norm.argtypes = [*[c_void_p] * 3, *[c_long] * 2, c_float]
     return built
@@ -94,7 +99,7 @@ def in_huge_pages(x: Tensor) -> Tensor:
 def _huge_empty(dtype: torch.dtype, *shape: int) -> Tensor:
     """In pages of 4 KB, streaming weights waits on address translation. A matrix may be smaller
     than a huge page, so several share a slab."""
-    size = math.prod(shape) * dtype.itemsize
+    size = -(-math.prod(shape) * dtype.itemsize // 64) * 64  # so that the next starts a cache line
     if not slabs or slabs[0].tell() + size > len(slabs[0]):
         slabs[:] = [mmap.mmap(-1, max(SLAB, size), access=mmap.ACCESS_COPY)]
         with contextlib.suppress(AttributeError, OSError):  # only Linux has them
@@ -171,24 +176,36 @@ class _Packed(_Tuned):
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
 
+class _Matrix(ctypes.Structure):
+    _fields_ = [("panels", c_void_p), ("bias", c_void_p), ("outputs", c_long), ("inputs", c_long)]
+    _fields_ += [("kind", c_long), ("units", c_void_p)]
+
+
 class Prefetching(_Packed):
     """bfloat16 weights and float32 arithmetic: the same numbers for a model stored in bfloat16."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, lanes: int | None = None) -> None:
         super().__init__()
         self.lanes, self.bias = lanes or native_lanes(), bias
-        self.outputs, self.inputs = N, K = weight.shape
+        self.outputs, self.inputs = weight.shape
+        self._pack(rows_of(weight.detach().float(), self.inputs))
+
+    def _pack(self, weight: Tensor) -> None:
+        N, K = weight.shape
         self.packed = _huge_empty(torch.bfloat16, math.ceil(N / 2 / self.lanes), K, self.lanes, 2)
-        weight = rows_of(weight.detach().float(), K)
         addresses = weight.data_ptr(), self.packed.data_ptr()
         _check(build(self.lanes).pack(*addresses, K, N, torch.get_num_threads()))
 
+    def _in_c(self) -> Any:
+        """Without the bias."""
+        kind = _KINDS.index(self.packed.dtype)
+        return _Matrix(self.packed.data_ptr(), None, self.outputs, self.inputs, kind)
+
     def multiply(self, x: Tensor) -> Tensor:
-        x, K = rows_of(x, self.inputs), self.inputs
-        y = x.new_empty((*x.shape[:-1], self.outputs))
-        addresses, sizes = (x.data_ptr(), self.packed.data_ptr(), y.data_ptr()), (K, self.outputs)
+        x, matrix = rows_of(x, self.inputs), ctypes.byref(self._in_c())
+        y, rows = x.new_empty((*x.shape[:-1], self.outputs)), x.numel() // self.inputs
         linear = build(self.lanes).linear
-        _check(linear(*addresses, x.numel() // K, *sizes, torch.get_num_threads()))
+        _check(linear(x.data_ptr(), matrix, y.data_ptr(), rows, torch.get_num_threads()))
         return y if self.bias is None else y.add_(self.bias)
 
     def unpack(self) -> Tensor:
@@ -204,6 +221,50 @@ class Prefetching(_Packed):
         """Whether bfloat16 changes no weight: the low half of each float32 is zero."""
         bits = weight.detach().float().view(torch.int32).numpy()
         return not np.bitwise_or.reduce(bits, None) & 0xFFFF
+
+
+class _Wide(Prefetching):
+    """For weights that bfloat16 would change: float16 if that changes none, or else float32."""
+
+    def _pack(self, weight: Tensor) -> None:
+        if (halved := weight.half()).float().equal(weight) and halved.isfinite().all():
+            weight = halved
+        panels = F.pad(weight, (0, 0, 0, -len(weight) % (2 * self.lanes)))
+        self.packed = in_huge_pages(panels.view(-1, 2 * self.lanes, self.inputs).mT)
+
+    def unpack(self) -> Tensor:
+        return self.packed.mT.flatten(0, 1)[: self.outputs].float()
+
+
+class _Rounded(Prefetching):
+    """A copy of a packed layer in 8 bits, whose output i is within slack[i]·|x| of that one's."""
+
+    def __init__(self, exact: Prefetching) -> None:
+        _Packed.__init__(self)
+        self.lanes, self.bias = exact.lanes, exact.bias
+        self.outputs, self.inputs = exact.outputs, exact.inputs
+        panels, columns = len(exact.packed), math.ceil(self.inputs / 2)
+        self.packed = _huge_empty(torch.int8, panels, columns, self.lanes, 2, 2).zero_()
+        self.units, self.slack = torch.empty(2, panels * 2 * self.lanes, dtype=torch.float32)
+        addresses = map(Tensor.data_ptr, (self.packed, self.units, self.slack))
+        to_int8 = build(self.lanes).to_int8
+        _check(to_int8(ctypes.byref(exact._in_c()), *addresses, torch.get_num_threads()))
+
+    def _in_c(self) -> Any:
+        matrix = super()._in_c()
+        matrix.units = self.units.data_ptr()
+        return matrix
+
+    def unpack(self) -> Tensor:
+        whole = self.packed.permute(0, 4, 2, 1, 3).flatten(0, 2).flatten(1)
+        return (whole * self.units[:, None])[: self.outputs, : self.inputs]
+
+
+def _rounded(layer: Prefetching) -> _Rounded:
+    """Made once, for all that ask."""
+    if layer not in _copies:
+        _copies[layer] = _Rounded(layer)
+    return _copies[layer]
 
 
 class Norm(_Tuned):

@@ -260,7 +260,8 @@ class Setup:
         else:
             with with_transformers(f"{self.name} is not implemented"):
                 target = ForeignTarget(self._model, config)
-        note(f"target {self.name}, drafter {which}, on {runtime}")
+        with runtime._threads_for(config):
+            note(f"target {self.name}, drafter {which}, on {runtime}")
         if not (self.drafter or flags.drafter):
             missing, train = _missing(None, flags.target)
             fix = f"Give --drafter a much smaller model of the same family, or train one: {train}"

@@ -34,8 +34,9 @@ class Pacer:
 
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
-        (few, cheapest), (many, dearest) = min(costs.verify.items()), max(costs.verify.items())
-        self.row_cost = (dearest - cheapest) / max(1, many - few)
+        sizes = sorted(costs.verify)
+        few, many = sizes[0], sizes[len(sizes) // 2]  # larger drafts are dearer a row, but rare
+        self.row_cost = (costs.verify[many] - costs.verify[few]) / max(1, many - few)
         self.worth_drafting(None)
 
     def worth_drafting(self, last: Round | None) -> bool:

@@ -6,6 +6,7 @@ cost about the same as one. Our kernel (kernel.py) needs a C compiler, and torch
 So each is probed before use, and where none works the layer stays an `nn.Linear`.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -22,9 +23,10 @@ import kernel
 from cpu._guard import _Snapshot
 from cpu.fused import fuse
 from errors import note
-from kernel import Norm, Prefetching, _needs_gradient, _Packed, _stamp
+from kernel import Norm, Prefetching, _needs_gradient, _Packed, _rounded, _stamp, _Wide
 
 SMALLEST = 2**16  # weights; below this, a call's overhead outweighs the product
+_SMALLEST_ROUNDED = 2**16  # and rounding saves nothing
 
 
 class Half(_Packed):
@@ -111,9 +113,10 @@ def pack(linear: nn.Linear, traceable: bool = False) -> nn.Module:
     weight, bias = linear.weight.detach(), None if linear.bias is None else linear.bias.detach()
     if weight.numel() < SMALLEST:
         return linear
-    if not traceable and Prefetching.fits(weight):
-        if works(Prefetching):
-            return Prefetching(weight, bias)
+    if not traceable:
+        kind = Prefetching if Prefetching.fits(weight) else _Wide
+        if works(kind):
+            return kind(weight, bias)
         _miss_the_compiler()
     if works(Half) and Half.holds(weight):
         return Half(weight, bias)
@@ -169,6 +172,17 @@ def pack_all(module: nn.Module, traceable: bool = False) -> None:
         if name == "lm_head" and isinstance(packed, _Packed):  # drafts and losses take its rows
             packed.weight = weight = child.weight
             packed.stamp = _stamp(weight)  # type: ignore[arg-type]
+
+
+def _in_8_bits(module: Any) -> Any:
+    """For drafting: a copy with its packed matrices rounded, which shares all other weights."""
+    parts = _Snapshot(module)
+    packed = (m for m in parts.modules if type(m) in (Prefetching, _Wide) and m.current())  # type: ignore[operator]
+    large: list[Any] = [m for m in packed if m.packed.numel() >= _SMALLEST_ROUNDED]  # type: ignore[operator]
+    if not large or parts.hooked():
+        return module
+    shared = {id(p): p for p in parts.parameters}
+    return copy.deepcopy(module, shared | {id(layer): _rounded(layer) for layer in large})
 
 
 def trim_calls(module: nn.Module, in_layer: bool = False) -> None:

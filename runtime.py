@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -26,7 +26,8 @@ from errors import UserError, note
 from files import cache_folder
 from flags import DTYPES as DTYPES
 from kernel import _run_on_threads
-from packing import pack_all, trim_calls
+from model import StackConfig
+from packing import SMALLEST, pack_all, trim_calls
 
 Number = TypeVar("Number", int, float)
 _note_once = functools.cache(note)
@@ -40,6 +41,7 @@ class Runtime:
     compile: bool = False
     tuned: bool = True  # or else the modules stay exactly those of model.py
     mixed: bool = False  # training multiplies in bfloat16, though the target is float32
+    _any_threads: bool = field(default=False, compare=False, repr=False)  # the user named no number
 
     @staticmethod
     def choose(
@@ -60,7 +62,8 @@ class Runtime:
         if compile:
             _check_compiler(place, os.environ.get("CXX", "g++"))
         dtype = dtype or ("bfloat16" if native_bfloat16(place) else "float32")
-        runtime = Runtime(place, getattr(torch, dtype), compile, tuned)
+        free = place.type == "cpu" and not (threads or compile or "OMP_NUM_THREADS" in os.environ)
+        runtime = Runtime(place, getattr(torch, dtype), compile, tuned, _any_threads=free)
         if runtime.packs and torch.get_default_dtype() is not torch.float32:
             _note_once("torch's default dtype is not float32, so nothing is tuned: that is slower")
             return replace(runtime, tuned=False)
@@ -81,6 +84,18 @@ class Runtime:
             pack_all(module, traceable=self.compile)
             if not self.compile:
                 trim_calls(module)
+
+    @contextmanager
+    def _threads_for(self, target: StackConfig) -> Iterator[None]:
+        """A tiny target decodes on one thread, since waking another outlasts its products."""
+        tiny = target.width * max(2 * target.mlp_width, target.vocab_size // 64) < SMALLEST
+        if lowered := self._any_threads and tiny and (usual := torch.get_num_threads()) > 1:
+            torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            if lowered:
+                torch.set_num_threads(usual)
 
     def compiled(self, loss: nn.Module) -> Any:
         if self.compile:

@@ -107,6 +107,7 @@ class Model:
         flags = _with_keywords(self.flags, settings, _PER_CALL)
         seed = secrets.randbits(63) if flags.seed is None else flags.seed
         room = self.setup.room(prompt, flags.max_new_tokens)
+        threads = partial(self._engine.runtime._threads_for, self.target.config)
         with self._lock:
             decoder = self._decoder_for(flags, len(prompt) + room)
         # The caches keep what this prompt shares with the last text, unless a hook may have a say.
@@ -115,7 +116,7 @@ class Model:
         if flags.stop:
             rounds = _until(flags.stop, rounds, self.tokenizer, prompt)
         while True:
-            with self._lock:  # so that another thread's text begins between two rounds
+            with self._lock, threads():  # so that another thread's text begins between two rounds
                 gained = next(rounds, None)
             if not gained:
                 return
@@ -138,10 +139,8 @@ class Model:
 
     def answer(self, prompt: Any, **settings: Any) -> Answer:
         """The same, with its `text`, `token_ids`, `tau` and `finish_reason`."""
-        ids, flags = (
-            self.encode(prompt, **settings),
-            _with_keywords(self.flags, settings, _PER_CALL),
-        )
+        flags = _with_keywords(self.flags, settings, _PER_CALL)
+        ids = self.encode(prompt, **settings)
         return self._finish(ids, measure(self.rounds(ids, **settings)), flags)
 
     def _finish(self, prompt: list[int], result: Result, flags: SampleFlags) -> Answer:

@@ -4,6 +4,9 @@ The guard keeps no list of functions, since a list always misses one. It asks of
 
 1. Has the source changed? Comments, docstrings and layout do not count.
 2. Has anything been replaced since: in a module, in a class, or on a live object?
+
+The second takes 5% of a round. So within a text it is asked once, and again only when a glance
+shows a new hook, or a write to a packed layer or to the head.
 """
 
 import ast
@@ -14,12 +17,14 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from operator import attrgetter
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 import drafter
 import extras
@@ -41,7 +46,7 @@ _HASHES = {
     "speculative.py": "d31219cd41b91810",
     "lookup.py": "3b64ccb0f605e948",
     "extras.py": "0a5c0c2ba60c77f0",
-    "pace.py": "d4f0cfc1241a871c",
+    "pace.py": "c10e61ca107e035a",
     "trees.py": "e8dd7e7a6deda588",
     "baselines/stepwise.py": "0c63730cea1d62ae",
     "baselines/eagle3.py": "4e54c6ce798a89c2",
@@ -60,6 +65,9 @@ _ROOT = Path(__file__).parent.parent
 _TARGET = (model,)
 _DRAFTER = (*_TARGET, drafter, speculative, lookup, extras, pace, trees)
 _EAGLE = (*_DRAFTER, stepwise, eagle3)
+_REPLACED = "a hook has been added, or a method replaced"
+# While a round runs: the guards that its text has asked, and what a glance showed each of them.
+_asked: ContextVar[dict[int, object]] = ContextVar("asked")
 _said: set[str] = set()  # the reasons that have been noted since the last target was tuned
 
 
@@ -186,6 +194,7 @@ class _Snapshot:
         self.functions = {x for table in code for x in table.values() if type(x) is FunctionType}
         others = (x for m in self.modules for x in (m._buffers | vars(m) | {"packed": 0}).values())
         self.tensors = [*self.parameters, *(x for x in others if isinstance(x, Tensor))]
+        self.matrices = [p for p in self.parameters if p.dim() > 1]
         self.held = [tensor.detach() for tensor in self.tensors]  # C may have their addresses
         self.copies, self.state = list(map(dict, self.tables)), self.read()
 
@@ -196,6 +205,9 @@ class _Snapshot:
         code = list(map(attrgetter("__code__"), self.functions))  # which %autoreload swaps
         stamps = list(map(_stamp, self.tensors))
         return [_Tuned.edits, any(self.hooks), list(map(type, self.plain)), code, stamps]
+
+    def glance(self) -> object:
+        return RemovableHandle.next_id, _Tuned.edits, *map(_stamp, self.matrices)
 
     def hooked(self) -> bool:
         """Whether a network has a hook, or a method of its own."""
@@ -238,6 +250,9 @@ class _Guard:
         objects: Sequence[object] = (),  # any others whose methods the C passes by
         settings: object = None,  # whatever else `set_up` reads
     ) -> bool:
+        asked = _asked.get({})
+        if self.seen and asked.get(id(self)) == (networks, settings, self.snapshot.glance()):
+            return not self.reason
         own, kinds = _own_methods(*objects), list(map(type, objects))
         seen = (id(self), *networks, own, kinds, settings)  # a copy has to be set up for itself
         if self.seen != seen or self.snapshot.changed():
@@ -246,12 +261,13 @@ class _Guard:
                 if edit := _first_edit(sources):
                     raise Unfit(edit)
                 if own or self.snapshot.hooked() or self.snapshot.patched():
-                    raise Unfit("a hook has been added, or a method replaced")
+                    raise Unfit(_REPLACED)
                 set_up()
             except Unfit as unfit:
                 self.reason = str(unfit)
                 _step_aside(what, self.reason)
             self.seen = seen  # only now: `set_up` may have been interrupted
+        asked[id(self)] = networks, settings, self.snapshot.glance()
         return not self.reason
 
 

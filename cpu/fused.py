@@ -21,7 +21,7 @@ from cpu import _guard
 from cpu._guard import Unfit, _Guard
 from cpu._guard import fingerprint as fingerprint
 from drafter import Attend, Drafter, InjectedAttention, KeysValues
-from kernel import Norm, Prefetching, _check, build, native_lanes
+from kernel import Norm, Prefetching, _check, _Matrix, _Rounded, _Wide, build, native_lanes
 from model import MLP, Attention, Cache, Layer, Mask, Pass, Rotary, StackConfig, Target
 
 WRITTEN_FOR = _guard._written_for(_guard._EAGLE)
@@ -38,7 +38,7 @@ def struct(*groups: tuple[str, Any]) -> Any:
 
 
 CNorm = struct(("gain", c_void_p), ("eps", c_float))
-CMatrix = struct(("panels bias", c_void_p), ("outputs inputs", c_long))
+CMatrix: Any = _Matrix
 CLayer = struct(("input q_norm k_norm post", CNorm), ("q k v o gate_up down", CMatrix))
 CPass = struct(
     ("depth b N H h g d F T S fresh text_stride head_stride bias_stride", c_long),
@@ -55,12 +55,14 @@ def c_norm(module: Any, width: int) -> Any:
 
 
 def c_matrix(module: Any, outputs: int, inputs: int) -> Any:
-    if type(module) is not Prefetching or not module.current():
-        raise Unfit("a matrix is small, has been replaced, or does not fit bfloat16")
+    if type(module) not in (Prefetching, _Wide, _Rounded) or not module.current():
+        raise Unfit("a matrix is small, or has been replaced")
     shape, bias = (module.outputs, module.inputs, module.lanes), module.bias
     if shape != (outputs, inputs, native_lanes()) or not (bias is None or readable(bias, outputs)):
         raise Unfit("a matrix has another shape")
-    return CMatrix(module.packed.data_ptr(), 0 if bias is None else bias.data_ptr(), *shape[:2])
+    matrix = module._in_c()
+    matrix.bias = None if bias is None else bias.data_ptr()
+    return matrix
 
 
 def c_layer(layer: Any, index: int, config: StackConfig) -> Any:
@@ -126,7 +128,9 @@ class Fused(_Guard):
         self.layers = (CLayer * len(layers))(*layers)
         with torch.no_grad():
             in_python, in_c = owner.trial()
-        if in_c is None or not (in_c - in_python).norm() <= 1e-4 * in_python.norm():
+        rounded = any(type(module) is _Rounded for module in self.snapshot.modules)
+        allowed = (1e-2 if rounded else 1e-4) * in_python.norm()  # rounding x magnifies any trifle
+        if in_c is None or not (in_c - in_python).norm() <= allowed:
             raise Unfit("cpu/layer.c gives other numbers")
 
     def stores(self, layers: Sequence[KeysValues], texts: int) -> Stores | None:
@@ -144,13 +148,23 @@ class Fused(_Guard):
     def stores_of(self, cache: Cache, texts: int) -> Stores | None:
         """Those of a cache are worked out once, since a pass leaves the processor's caches cold."""
         if type(cache) is not Cache or _guard._own_methods(cache):
-            _guard._step_aside("the layers run", "their cache has methods of its own")
+            _guard._step_aside("the layers run", _guard._REPLACED)
             return None
         known, layers = self.caches.get(cache), cache.layers
         same = known and len(known.tensors) == len(layers) and known.texts == texts
         if not (known and same and all(map(operator.is_, known.tensors, layers))):
             known = self.caches[cache] = self.stores(layers, texts)
         return known
+
+    def _job(self, stores: Stores, taps: Sequence[int]) -> Any:
+        """A CPass, with what does not change from one pass to the next."""
+        config, job = self.config, CPass(depth=len(self.layers), b=stores.texts, T=len(taps))
+        job.H, job.F, job.d = config.width, config.mlp_width, config.head_dim
+        job.h, job.g = config.heads, config.kv_heads
+        job.text_stride, job.head_stride = stores.text_stride, stores.head_stride
+        job.held = self.layers, stores.pointers, (c_long * len(taps))(*taps)
+        job.layers, job.cache, job.taps = map(ctypes.addressof, job.held)
+        return job
 
     def __call__(
         self,
@@ -181,7 +195,7 @@ class Fused(_Guard):
         reads = x if given is None else given
         inputs = inputs and readable(reads, b, N, self.layers[0].q.inputs)
         mask = len(bias) in (1, b) and readable(bias, len(bias), 1, h // g * N, S + fresh)
-        if not (inputs and mask and all(0 <= tap < depth for tap in taps)):
+        if not (inputs and mask and all(-1 <= tap < depth for tap in taps)):
             return None
 
         places = [] if rows is None else rows.tolist()
@@ -191,14 +205,11 @@ class Fused(_Guard):
             return None
 
         features = x.new_empty(b, N, len(taps), H)
-        written, tapped = (c_long * len(places))(*places), (c_long * len(taps))(*taps)
-        job = CPass(
-            depth, b, N, H, h, g, d, config.mlp_width, len(taps), S, fresh,
-            stores.text_stride, stores.head_stride, bias.stride(0) * (len(bias) > 1),
-            ctypes.addressof(self.layers), ctypes.addressof(stores.pointers),
-            ctypes.addressof(written) if places else None, ctypes.addressof(tapped),
-            *(t if t is None else t.data_ptr() for t in (cos, sin, bias, given, x, features)),
-        )  # fmt: skip
+        job, written = self._job(stores, taps), (c_long * len(places))(*places)
+        job.N, job.S, job.fresh, job.bias_stride = N, S, fresh, bias.stride(0) * (len(bias) > 1)
+        job.rows = ctypes.addressof(written) if places else None
+        addresses = (t if t is None else t.data_ptr() for t in (cos, sin, bias, given, x, features))
+        job.cos, job.sin, job.bias, job.given, job.x, job.features = addresses
         _check(build(native_lanes()).layers(ctypes.byref(job), torch.get_num_threads()))
         return x, features
 

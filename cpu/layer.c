@@ -35,13 +35,6 @@ typedef struct {
     long first;  // the cache row at which the S keys begin
 } Pass;
 
-typedef int ints __attribute__((vector_size(4 * LANES), aligned(4)));
-
-INLINE floats larger(floats a, floats b) {  // b, if either is NaN
-    ints first = a > b;
-    return (floats)((first & (ints)a) | (~first & (ints)b));
-}
-
 // e^x = 2^n e^r, with n whole and r small enough for a short series. It is 0 from -88 down.
 INLINE floats exponential(floats x) {
     x = -larger((floats){0} - 88, -larger((floats){0} - 88, x));
@@ -190,15 +183,17 @@ static void swiglu(Worker *w, const Pass *p) {
     }
 }
 
-static void tap(Worker *w, const Pass *p, long t) {
-    SHARE(m, p->b * p->N)
-        memcpy(p->features + (m * p->T + t) * p->H, p->x + m * p->H, p->H * sizeof(float));
+static void tap(Worker *w, const Pass *p, long layer) {
+    for (long t = 0; t < p->T; t++)
+        if (p->taps[t] == layer) SHARE(m, p->b * p->N)
+            memcpy(p->features + (m * p->T + t) * p->H, p->x + m * p->H, p->H * sizeof(float));
 }
 
 static void forward(Worker *w, const void *job) {
     const Pass *p = job;
     long M = p->b * p->N;
     find_spans(w, p);
+    tap(w, p, -1);  // the embeddings
     for (long l = 0; l < p->depth; l++) {
         const Layer *layer = p->layers + l;
         rmsnorm(w, p, layer->input_norm);
@@ -211,9 +206,7 @@ static void forward(Worker *w, const void *job) {
         matmul(w, p->gate_up, 2 * p->F, p->normed, M, layer->gate_up, 0);
         swiglu(w, p);
         matmul(w, p->x, p->H, p->active, M, layer->down, 1);
-
-        for (long t = 0; t < p->T; t++)
-            if (p->taps[t] == l) tap(w, p, t);
+        tap(w, p, l);
     }
 }
 

@@ -132,17 +132,16 @@ class FusedProposer(TreeProposer, _Guard):
             inject.fc = c_matrix(getattr(model, "fc", None), H, T * H)
 
         self.rotary = Rotary(config, torch.arange(self.capacity + config.block), torch.float32)
-        self.layers, self.stores = model.fused.layers, model.fused.stores(self.cache.layers, 1)
+        self.stores = model.fused.stores(self.cache.layers, 1)
         if not self.stores or self.stores.capacity < self.capacity:
             raise Unfit("the drafter's cache has another shape")
-        jobs = (search.block, self.layers, config.heads), (inject.layers, self.context, 0)
-        for job, layers, h in jobs:
-            job.depth, job.b, job.H, job.h, job.g, job.d = D, 1, H, h, g, d
-            job.layers, job.cache = ctypes.addressof(layers), ctypes.addressof(self.stores.pointers)
-            job.head_stride = self.stores.head_stride
+        self.layers = model.fused.layers  # which the copies below do not keep alive
+        search.block = inject.layers = model.fused._job(self.stores, ())
+        inject.layers.layers = ctypes.addressof(self.context)
+        inject.layers.h = inject.layers.F = 0
         self.block = np.empty((config.block, H), "f4")
         search.block.N = search.block.fresh = config.block
-        search.block.F, search.block.x = config.mlp_width, self.block.ctypes.data
+        search.block.x = self.block.ctypes.data
         inject.layers.T, self.injection = T, inject
         return search
 

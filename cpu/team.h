@@ -27,7 +27,7 @@ struct Worker {
     float *scratch;
 };
 
-enum { SPINS = 20000 };  // some 20 µs. Any longer, and the other thread has likely lost its core.
+enum { SPINS = 100000 };  // 30 µs or so. Any longer, and the other thread has likely lost its core.
 
 static long next_item(Worker *w, long count) {
     long end = w->start + count, item = w->team->taken;

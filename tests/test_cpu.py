@@ -19,7 +19,7 @@ import kernel
 import lookup
 import model
 import packing
-from cpu import fused, noise, search
+from cpu import _round, fused, noise, search
 from cpu.search import FusedProposer
 from drafter import Drafter, DrafterConfig
 from extras import Extras
@@ -41,7 +41,7 @@ def pack_everything(monkeypatch):
 def lanes(request, monkeypatch):
     """Each width runs on the instructions made for it, as far as this processor has them."""
     kernel.build(request.param)
-    for module in (kernel, fused, search):
+    for module in (kernel, fused, search, _round):
         monkeypatch.setattr(module, "native_lanes", lambda: request.param)
 
 
@@ -326,8 +326,9 @@ def test_under_the_sanitisers_and_with_clang(compiler):
         if not Path(found).exists():
             pytest.skip("gcc has no libasan")
         environment["LD_PRELOAD"] = found
-    chosen = f"(random_shapes or finds_the_nodes) and {lanes}- or bit_for_bit"
-    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:xdist", __file__, "-k", chosen]
+    chosen = f"(random_shapes or finds_the_nodes) and [{lanes}- or bit_for_bit or wild_weight"
+    files = __file__, ROOT / "tests/test_round.py"
+    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:xdist", *files, "-k", chosen]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 

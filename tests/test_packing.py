@@ -1,5 +1,6 @@
 """Each packed kernel gives F.linear's answer, and whatever is missing is done without."""
 
+import math
 import random
 import sys
 import weakref
@@ -18,29 +19,44 @@ from packing import Half, Single
 X86 = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-@pytest.mark.parametrize(
-    "bits, kind", [(torch.bfloat16, Prefetching), (torch.float16, Half), (torch.float32, Single)]
-)
-def test_packing_changes_no_weight_and_falls_back(bits, kind, monkeypatch):
+BITS = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.mark.parametrize("bits, theirs", [*zip(BITS, (Half, Half, Single), strict=True)])
+def test_packing_changes_no_weight_and_falls_back(bits, theirs, monkeypatch):
     linear, x = torch.nn.Linear(256, 256).to(bits).float(), torch.randn(1, 3, 256)
-    packed = packing.pack(linear)
-    if kind is Prefetching and HAS_COMPILER or kind is not Prefetching and X86:
-        assert isinstance(packed, kind)  # whatever the probe says
-    torch.testing.assert_close(packed(x), linear(x), atol=1e-5, rtol=0)
+    packed, traceable = packing.pack(linear), packing.pack(linear, traceable=True)
+    if HAS_COMPILER:  # whatever the probe says
+        assert packed.packed.dtype == bits and packed.unpack().equal(linear.weight)
+    assert isinstance(traceable, theirs) or not X86
+    for layer in (packed, traceable):
+        torch.testing.assert_close(layer(x), linear(x), atol=1e-5, rtol=0)
     monkeypatch.setattr(packing, "works", lambda kind: False)
     assert packing.pack(linear) is linear
 
 
 @needs_gcc
 @pytest.mark.parametrize("lanes", [4, 8, 16])
-def test_our_kernel_at_any_shape_and_thread_count(lanes):
+def test_every_float16_is_widened_exactly_and_nothing_else_is_taken_for_one(lanes):
+    every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    weight = every[every.isfinite(), None].float()
+    layer = kernel._Wide(weight, None, lanes)
+    assert layer.packed.dtype == torch.float16 and layer(torch.ones(1, 1)).equal(weight.T)
+    for value in (2**-25, 65505, math.inf):
+        assert kernel._Wide(torch.full((1, 1), float(value)), None).packed.dtype == torch.float32
+
+
+@needs_gcc
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("bits", BITS)
+def test_our_kernel_on_random_shapes_and_thread_counts(lanes, bits):
     rng = random.Random(lanes)
     for rows in (*range(20), 131):
         torch.set_num_threads(rng.choice([1, 3]))
         inputs, outputs = rng.randint(1, 200), rng.randint(1, 160)
-        weight, bias = torch.randn(outputs, inputs).bfloat16().float(), torch.randn(outputs)
+        weight, bias = torch.randn(outputs, inputs).to(bits).float(), torch.randn(outputs)
         x = torch.randn(inputs, rows).T  # not contiguous
-        layer = Prefetching(weight, bias, lanes)
+        layer = (Prefetching if bits == torch.bfloat16 else kernel._Wide)(weight, bias, lanes)
         expected = F.linear(x.double(), weight.double(), bias.double()).float()
         torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=1e-5)
         assert layer(x[-1:]).equal(layer(x)[-1:])  # a row rounds the same alone as among others
@@ -86,7 +102,7 @@ def test_with_no_working_compiler_torchs_kernels_stand_in(compiler, monkeypatch,
     torch.testing.assert_close(packed(x), linear(x), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("bits", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("bits", BITS)
 def test_a_packed_layer_gives_gradients_and_its_weights(bits):
     linear = torch.nn.Linear(256, 260).to(bits).float().requires_grad_(False)
     packed, x = packing.pack(linear), torch.randn(3, 256, requires_grad=True)

@@ -1,0 +1,234 @@
+"""A round on the CPU is `Decoder`'s, and the screened head chooses the whole head's token.
+
+POSITIONS=100000 pytest tests/test_round.py -k real_positions   # the long form, in minutes
+"""
+
+import copy
+import math
+import os
+import pydoc_data.topics
+import random
+from itertools import product
+
+import pytest
+import torch
+from helpers import CPU, needs_gcc
+from test_cpu import lanes, pack_everything, random_shape, targets  # noqa: F401
+
+import kernel
+import packing
+import sample
+import speculative
+from cpu._round import FusedDecoder
+from cpu.noise import fused_sampler
+from model import Target, TargetConfig, causal
+from sampler import Sampler
+from speculative import BaseProposer, Decoder, Draft
+
+pytestmark = needs_gcc
+SAMPLERS = (Sampler(), Sampler(0.8), Sampler(1.2, 5), Sampler(1, 0, 0.8), Sampler(1, 0, 1, 0.1))
+SAMPLERS += (Sampler(repetition_penalty=1.3), Sampler(0.8, repetition_penalty=1.3))
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+class RandomTrees(BaseProposer):
+    """About half of its nodes are tokens of the true text. It keeps the features it is shown."""
+
+    size, taps = 12, (1, -1)
+
+    def __init__(self, truth, seed, spoil=None):
+        self.truth, self.rng, self.spoil, self.seen = truth, random.Random(seed), spoil, {}
+
+    def observe(self, features, positions):
+        self.seen |= dict(zip(positions.tolist(), features[0].clone(), strict=True))
+
+    def worth_drafting(self, last):
+        return self.rng.random() < 0.8
+
+    def propose(self, text, length, keys):
+        tokens, parents, places = [int(text[length])], [0], [int(length)]
+        for node in range(1, self.rng.randint(1, self.size)):
+            parents.append(self.rng.randrange(node))
+            places.append(places[parents[-1]] + 1)
+            tokens.append(self.rng.choice([self.truth[places[-1]], self.rng.randrange(9)]))
+        if self.spoil:
+            self.spoil(tokens, parents)
+        return Draft(torch.tensor(tokens), torch.tensor(parents), torch.tensor(len(tokens) != 3))
+
+
+def both(target, proposer=None, sampler=SAMPLERS[0]):
+    kinds = Decoder, FusedDecoder
+    return [kind(target, copy.deepcopy(proposer), fused_sampler(sampler), 99) for kind in kinds]
+
+
+def rounds(decoder, count=40):
+    return list(decoder.generate([1, 2, 3, 4], count, seed=3))
+
+
+def true_text(target, sampler=SAMPLERS[0]):
+    answer = rounds(Decoder(target, None, sampler), 60)
+    return [1, 2, 3, 4, *(gained.tokens[0] for gained in answer)]
+
+
+@pytest.mark.parametrize("seed", range(len(SAMPLERS)))
+def test_rounds_on_random_shapes_are_decoders(seed, lanes, capsys):  # noqa: F811
+    rng, sampler = random.Random(seed), SAMPLERS[seed]
+    torch.set_num_threads(rng.choice([1, 3]))
+    target = targets(rng)[1]
+    theirs, ours = both(target, RandomTrees(true_text(target, sampler), seed), sampler)
+    found = rounds(ours)
+    assert found == rounds(theirs) and max(gained.drafted for gained in found) > 1
+    assert ours.in_c() == (sampler.repetition_penalty == 1) and not capsys.readouterr().err
+    known = range(ours.known)
+    torch.testing.assert_close(*(d.cache.store[..., known, :] for d in (ours, theirs)))
+    torch.testing.assert_close(*([d.proposer.seen[i] for i in known] for d in (ours, theirs)))
+
+
+def test_a_draft_that_is_no_tree_fares_as_it_does_in_decoder():
+    def stray(tokens, parents):
+        parents[-1] = len(parents) - 1
+
+    target = targets(random.Random(0))[1]
+    theirs, ours = both(target, RandomTrees(true_text(target), 0, stray))
+    assert rounds(ours) == rounds(theirs)
+    for token in (-1, target.config.vocab_size):
+        proposer = RandomTrees([0] * 99, 0, lambda tokens, _, t=token: tokens.__setitem__(-1, t))
+        for decoder in both(target, proposer):
+            with pytest.raises(IndexError):
+                rounds(decoder)
+
+
+def accept_nothing(draft, ancestors, choices):
+    return torch.arange(len(choices)), torch.tensor([1])
+
+
+EDITS = {
+    "accept": lambda d, patch: patch.setattr(speculative, "accept", accept_nothing),
+    "choose": lambda d, _: setattr(d, "choose", lambda hidden, _: hidden[:, :9].argmax(1)),
+    "sampler": lambda d, patch: patch.setattr(Sampler, "__call__", lambda _, x, at: x.argmin(1)),
+    "hooked head": lambda d, _: d.target.lm_head.register_forward_hook(lambda *a: -a[2]),
+    "written head": lambda d, _: d.target.lm_head.weight.neg_(),
+    "new head": lambda d, _: setattr(
+        d.target, "lm_head", torch.nn.Linear(d.target.config.width, 9, bias=False)
+    ),
+    "hooked norm": lambda d, _: d.target.norm.register_forward_hook(lambda *a: -a[2]),
+    "hooked table": lambda d, _: d.target.embed_tokens.register_forward_hook(lambda *a: -a[2]),
+    "hooked target": lambda d, _: d.target.register_forward_hook(lambda *a: (-a[2][0], a[2][1])),
+    "cache": lambda d, _: setattr(d.cache, "move", lambda source, rows: d.cache.store.zero_()),
+}
+
+
+GLANCED = [edit for edit in EDITS if edit.startswith(("hooked", "written"))]
+
+
+@pytest.mark.parametrize("edit, early", [*product(EDITS, [True]), *product(GLANCED, [False])])
+def test_an_edit_to_a_round_is_what_runs(edit, early, monkeypatch, capsys):
+    """From the next text on, and a hook or a write to the head even within a text."""
+    found = []
+    for index in range(2):
+        torch.manual_seed(0), capsys.readouterr()
+        target = targets(random.Random(1))[1]
+        decoder = both(target, RandomTrees(true_text(target), 0))[index]
+        before, decoder.proposer.rng = rounds(decoder), random.Random(0)
+        text = decoder.generate([1, 2, 3, 4], 40)
+        opening = [] if early else [next(text), next(text)]
+        with monkeypatch.context() as patch:
+            EDITS[edit](decoder, patch)
+            found.append([*opening, *text])
+    assert found[0] == found[1] != before
+    assert capsys.readouterr().err.count("in Python") == 1
+
+
+def with_head(weight, sampler=SAMPLERS[0]):
+    V, H = weight.shape
+    shape = random_shape(random.Random(0)) | {"vocab_size": V, "width": H}
+    target = Target(TargetConfig(**shape, tied=False)).requires_grad_(False)
+    target.lm_head.weight.copy_(weight)
+    CPU.tune(target)
+    return screened_and_whole(target, sampler)
+
+
+def screened_and_whole(target, sampler):
+    theirs, ours = both(target, BaseProposer(), sampler)
+    assert ours.in_c()
+    return ours, theirs
+
+
+def disagreements(decoders, hidden, start=0):
+    """Among these rows, 16 at a time, with other noise for each lot."""
+    count = 0
+    for at, rows in enumerate(hidden.split(16), start):
+        for decoder in decoders:
+            decoder.sampler.start(0, 0, at)
+            decoder.sampler.draw_until(at + 1)
+        ours, theirs = (decoder.choose(rows, torch.arange(len(rows))) for decoder in decoders)
+        count += int((ours != theirs).sum())
+    return count
+
+
+@pytest.mark.parametrize("bits", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("temperature", [0, 1e-6, 0.7])
+def test_ties_and_near_ties_on_random_shapes(bits, temperature, lanes):  # noqa: F811
+    rng = random.Random(f"{bits} {temperature} {lanes}")
+    V, H = rng.randint(40, 200), rng.randint(4, 90)
+    weight = torch.randn(7, H).to(bits)[torch.randint(7, (V,))]  # every token has equals,
+    nudged = torch.randint(V, (V // 2,)), torch.randint(H, (V // 2,))
+    whole = torch.int32 if bits == torch.float32 else torch.int16
+    weight.view(whole)[nudged] += 1  # and rivals that differ in one last bit
+    weight[-1] = 0
+    sizes = torch.tensor([1] * 90 + [0, 1e-42, 1e-25, 1e-15, 1e18, 1e25, 1e38, math.inf, math.nan])
+    hidden = torch.randn(len(sizes), H) * sizes[:, None]
+    assert disagreements(with_head(weight, Sampler(temperature)), hidden) == 0
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 3e38, 1e-40])
+def test_a_head_with_a_wild_weight(value):
+    weight = torch.randn(70, 20)
+    weight[41, 3] = value
+    assert disagreements(with_head(weight), torch.randn(32, 20)) == 0
+
+
+def test_the_bound_is_tight_so_a_smaller_one_fails():
+    """Rounding lowers one token's weights by almost half a unit and raises another's, along h."""
+    weight = torch.full((64, 65), -1.0)
+    weight[0], weight[40], weight[:, 0] = 0.49, 0.51, 127
+    hidden = torch.ones(1, 65) * (torch.arange(65) > 0)
+    weight[40, 1:3] = -0.49  # so token 0 wins
+    decoders = with_head(weight)
+    assert decoders[0].choose(hidden, torch.tensor([0])).tolist() == [0]
+    kernel._rounded(decoders[0].target.lm_head).slack.mul_(0.9)
+    assert disagreements(decoders, hidden) == 1
+
+
+@pytest.mark.parametrize("bits", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_rounded_layer_is_within_its_slack_on_random_shapes(bits, lanes):  # noqa: F811
+    rng = random.Random(lanes)
+    for rows in (*range(1, 15), 131):
+        K, N = rng.randint(1, 300), rng.randint(1, 100)
+        linear = torch.nn.Linear(K, N, bias=False).to(bits).float()
+        rough = kernel._rounded(exact := packing.pack(linear))
+        errors = linear.weight - rough.unpack()
+        assert (errors.abs().amax(1) <= linear.weight.abs().amax(1) / 253).all()
+        x = torch.randn(rows, K)
+        x[0] = errors[0] + 1e-9  # the worst for output 0
+        assert ((rough(x) - exact(x)).abs() <= rough.slack[:N] * x.norm(dim=1)[:, None]).all()
+        assert (rough.slack[:N] <= errors.norm(dim=1) + 1e-3 * linear.weight.norm(dim=1)).all()
+
+
+def test_on_real_positions(smol, monkeypatch):
+    monkeypatch.setattr(packing, "SMALLEST", 2**16)
+    torch.set_num_threads(2)
+    model, count = sample.load(smol, "none", device="cpu"), int(os.getenv("POSITIONS", "256"))
+    ids = model.tokenizer.encode("\n".join(pydoc_data.topics.topics.values()))[:count]
+    assert len(ids) == count
+    pairs = [screened_and_whole(model.target, Sampler(temperature)) for temperature in (0, 0.8)]
+    for at, text in enumerate(torch.tensor(ids).split(256)):
+        hidden = model.target(text[None], *causal(0, len(text), "cpu"))[0][0]
+        assert [disagreements(pair, hidden, 16 * at) for pair in pairs] == [0, 0]
+    kernel._rounded(model.target.lm_head).slack.zero_()
+    assert all(disagreements(pair, hidden) for pair in pairs)
