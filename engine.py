@@ -6,7 +6,7 @@ import inspect
 import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple, cast
@@ -152,7 +152,7 @@ class Engine:
 
     def _largest(self, **options: Any) -> TreeProposer:
         """For a pacer to prune. It alone drafts with rounded weights, where our C runs."""
-        if isinstance(options.get("drafter", self.drafter), SmallModel):
+        if isinstance(options.get("drafter", self.drafter), SmallModel) and self.runtime.packs:
             options.setdefault("width", 2)  # each path is a row in all of its layers
         return self.tree(max(default_sizes(self.runtime)), _rounded=True, **options)
 
@@ -168,7 +168,7 @@ class Engine:
             proposer.slots and proposer.drafter.config,
             proposer.vocabulary is not None and len(proposer.vocabulary),
             (bool(proposer.head), proposer.use_lookup, proposer.width, proposer.depth),
-            self.sampler.temperature > 0,  # top-k and its like add too little to be worth a timing
+            self.sampler.temperature > 0,  # its other settings are left out: a call may change them
         )
 
     def costs(self, proposer: TreeProposer) -> Costs:
@@ -177,7 +177,7 @@ class Engine:
         eager = replace(self.runtime, compile=False)
         with eager._threads_for(self.target.config):
             if (key := (str(eager), self.describe(proposer))) not in self.known:
-                sampler = replace(self.tuned_sampler(), top_k=0, top_p=1.0, min_p=0.0)
+                sampler = replace(self.tuned_sampler(), **asdict(Sampler(self.sampler.temperature)))
                 time_it = partial(time_sizes, proposer, sampler, eager, self._decoder_class())
                 probe = partial(calibrate._probe, self.target, eager)
                 self.known[key] = remembered(key, time_it, self.recalibrate, probe)

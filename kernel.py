@@ -241,7 +241,7 @@ class _Rounded(Prefetching):
 
     def __init__(self, exact: Prefetching) -> None:
         _Packed.__init__(self)
-        self.lanes, self.bias = exact.lanes, exact.bias
+        self.lanes, self.bias, self.stamp = exact.lanes, exact.bias, _stamp(exact.packed)
         self.outputs, self.inputs = exact.outputs, exact.inputs
         panels, columns = len(exact.packed), math.ceil(self.inputs / 2)
         self.packed = _huge_empty(torch.int8, panels, columns, self.lanes, 2, 2).zero_()
@@ -262,7 +262,7 @@ class _Rounded(Prefetching):
 
 def _rounded(layer: Prefetching) -> _Rounded:
     """Made once, for all that ask."""
-    if layer not in _copies:
+    if layer not in _copies or _copies[layer].stamp != _stamp(layer.packed):
         _copies[layer] = _Rounded(layer)
     return _copies[layer]
 

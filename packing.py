@@ -26,7 +26,7 @@ from errors import note
 from kernel import Norm, Prefetching, _needs_gradient, _Packed, _rounded, _stamp, _Wide
 
 SMALLEST = 2**16  # weights; below this, a call's overhead outweighs the product
-_SMALLEST_ROUNDED = 2**16  # and rounding saves nothing
+_SMALLEST_ROUNDED = 2**16  # apart, so that lowering SMALLEST alone changes no draft
 
 
 class Half(_Packed):
@@ -99,11 +99,11 @@ def traceable_half() -> Callable[[Half], int]:
 def works(kind: Any) -> bool:
     """Whether this machine has the kernel, and it gives `F.linear`'s answer."""
     values = torch.arange(35 * 32.0).sin().bfloat16().half().float()
-    weight, bias, x = values.view(35, 32).split([32, 1, 2])
+    weight, (bias,), x = values.view(35, 32).split([32, 1, 2])
+    weights = (weight, weight / 3) if kind is _Wide else (weight,)  # it has a kernel for each
     try:
         with warnings.catch_warnings(action="ignore"):
-            found = kind(weight, bias[0])(x)
-        return torch.allclose(found, F.linear(x, weight, bias[0]), atol=1e-4)
+            return all(kind(w, bias)(x).allclose(F.linear(x, w, bias), atol=1e-4) for w in weights)
     except Exception:  # a compiler, or a private kernel of torch's, can fail in any way
         return False
 
@@ -176,9 +176,9 @@ def pack_all(module: nn.Module, traceable: bool = False) -> None:
 
 def _in_8_bits(module: Any) -> Any:
     """For drafting: a copy with its packed matrices rounded, which shares all other weights."""
-    parts = _Snapshot(module)
-    packed = (m for m in parts.modules if type(m) in (Prefetching, _Wide) and m.current())  # type: ignore[operator]
-    large: list[Any] = [m for m in packed if m.packed.numel() >= _SMALLEST_ROUNDED]  # type: ignore[operator]
+    parts: Any = _Snapshot(module)
+    packed = (m for m in parts.modules if type(m) in (Prefetching, _Wide) and m.current())
+    large = [layer for layer in packed if layer.packed.numel() >= _SMALLEST_ROUNDED]
     if not large or parts.hooked():
         return module
     shared = {id(p): p for p in parts.parameters}

@@ -87,8 +87,9 @@ class Runtime:
 
     @contextmanager
     def _threads_for(self, target: StackConfig) -> Iterator[None]:
-        """A tiny target decodes on one thread, since waking another outlasts its products."""
-        tiny = target.width * max(2 * target.mlp_width, target.vocab_size // 64) < SMALLEST
+        """A target too narrow for our C decodes on one thread: waking another outlasts a product.
+        The rest of the process keeps its own number."""
+        tiny = target.width * max(target.width, target.vocab_size // 64) < SMALLEST
         if lowered := self._any_threads and tiny and (usual := torch.get_num_threads()) > 1:
             torch.set_num_threads(1)
         try:

@@ -6,7 +6,7 @@ The guard keeps no list of functions, since a list always misses one. It asks of
 2. Has anything been replaced since: in a module, in a class, or on a live object?
 
 The second takes 5% of a round. So within a text it is asked once, and again only when a glance
-shows a new hook, or a write to a packed layer or to the head.
+shows a new hook, another layer, or a write to a packed layer or to the head.
 """
 
 import ast

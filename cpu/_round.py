@@ -40,11 +40,15 @@ CHead = struct(
 class FusedDecoder(Decoder, _Guard):
     target: Any
 
+    def __getstate__(self) -> dict[str, Any]:  # a copy has other addresses, and is set up anew
+        return {k: v for k, v in vars(self).items() if k not in ("head", "job", "stores", "seen")}
+
     def in_c(self) -> bool:
         if torch.is_grad_enabled() or self.sampler.repetition_penalty != 1:
             return False
         sources, objects = (model, sampler, speculative), (self, self.cache, self.sampler)
-        settings = self.cache, self.cache.layers[:], self.taps
+        parts = *self.target._modules.values(), *self.target.layers._modules.values()
+        settings = self.cache, [*map(id, self.cache.layers)], self.taps, parts
         return self._allows("a round runs", sources, [self.target], self.set_up, objects, settings)
 
     def set_up(self) -> None:
@@ -58,17 +62,18 @@ class FusedDecoder(Decoder, _Guard):
         self.head = CHead(c_matrix(target.lm_head, V, H))
         self.stores = target.fused.stores(self.cache.layers, 1)
         c_norm(target.norm, H)
-        usual = readable(target.embed_tokens.weight, V, H) and not self.head.exact.bias
+        exact = self.head.exact
+        usual = readable(target.embed_tokens.weight, V, H) and not (exact.bias or exact.units)
         if not (usual and self.stores and all(-1 <= tap < config.layers for tap in self.taps)):
             raise Unfit("the embedding, the head, the cache or a tap is of another kind")
 
-        rough, rotary = _rounded(target.lm_head), torch.arange(self.stores.capacity)
-        self.head.rough, self.head.slack = rough._in_c(), rough.slack.data_ptr()
-        rotate = Rotary(config, rotary, torch.float32)
+        self.rough = _rounded(target.lm_head)
+        self.head.rough, self.head.slack = self.rough._in_c(), self.rough.slack.data_ptr()
+        rotate = Rotary(config, torch.arange(self.stores.capacity), torch.float32)
         self.cos, self.sin = rotate.cos[0].numpy(), rotate.sin[0].numpy()
         self.embedding, self.logits = target.embed_tokens.weight.detach().numpy(), np.empty(0)
         self.job = target.fused._job(self.stores, self.taps)
-        trial = torch.randn(2, H, generator=torch.Generator().manual_seed(0))
+        trial = torch.randn(2, H, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         if self.choices(trial, [0, 1]) != super().choose(trial, torch.arange(2)).tolist():
             raise Unfit("cpu/round.c chooses other tokens")
 
@@ -136,7 +141,7 @@ class FusedDecoder(Decoder, _Guard):
         if not (self.proposer and self.in_c()):
             return super().speculative_step(keys)
         draft = self.proposer.propose(self.text, self.length, keys)
-        tokens, parents, (length,) = (x.tolist() for x in (*draft[:2], self.length))
+        tokens, parents, (length,) = map(Tensor.tolist, (draft.tokens, draft.parents, self.length))
         ordered = all(0 <= parent < max(1, node) for node, parent in enumerate(parents))
         if not (ordered and len(parents) == len(tokens) and self.fits(tokens, length, keys)):
             twin: Any = copy.copy(self)  # for Decoder to make of this draft what it will

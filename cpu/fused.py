@@ -217,7 +217,7 @@ class Fused(_Guard):
 def trial_inputs(owner: "_Owner", S: int) -> tuple[Any, ...]:
     """Three rows in a tree that see S keys, and a cache that is full."""
     config, draws = owner.config, torch.Generator().manual_seed(0)
-    x = torch.randn(1, 3, config.width, generator=draws)
+    x = torch.randn(1, 3, config.width, generator=draws, dtype=torch.float32)
     cache = Cache(config, S, x)
     cache.store.normal_(generator=draws)
     visible = torch.ones(3, 8, dtype=torch.bool).tril(5)

@@ -135,8 +135,8 @@ class FusedProposer(TreeProposer, _Guard):
         self.stores = model.fused.stores(self.cache.layers, 1)
         if not self.stores or self.stores.capacity < self.capacity:
             raise Unfit("the drafter's cache has another shape")
-        self.layers = model.fused.layers  # which the copies below do not keep alive
-        search.block = inject.layers = model.fused._job(self.stores, ())
+        self.layers = model.fused.layers
+        search.block = inject.layers = self._job = model.fused._job(self.stores, ())  # two copies
         inject.layers.layers = ctypes.addressof(self.context)
         inject.layers.h = inject.layers.F = 0
         self.block = np.empty((config.block, H), "f4")

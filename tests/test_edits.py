@@ -17,6 +17,7 @@ import pytest
 import torch
 from helpers import REFERENCE, ROOT, needs_gcc, recorded, reference, tiny_extras
 
+import packing
 from checkpoint import BUNDLED, Origin, drafter_files
 from cli import _MODULES
 from files import write_files
@@ -46,6 +47,7 @@ def clone(tmp_path_factory):
 @pytest.fixture
 def imported(clone, monkeypatch):
     """Imports the copy afresh, with one piece of a file replaced, or with more at its end."""
+    packing.works(packing.Half)  # it names an operator in torch, which only one copy may do
     for name in ours():
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.syspath_prepend(clone)

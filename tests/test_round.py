@@ -8,6 +8,7 @@ import math
 import os
 import pydoc_data.topics
 import random
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -19,9 +20,13 @@ import kernel
 import packing
 import sample
 import speculative
+from baselines.small_model import SmallModel
 from cpu._round import FusedDecoder
 from cpu.noise import fused_sampler
+from engine import PROPOSERS, Engine
+from measure import measure, tau
 from model import Target, TargetConfig, causal
+from pace import Costs
 from sampler import Sampler
 from speculative import BaseProposer, Decoder, Draft
 
@@ -103,6 +108,15 @@ def test_a_draft_that_is_no_tree_fares_as_it_does_in_decoder():
                 rounds(decoder)
 
 
+def test_a_used_decoder_can_be_copied_and_given_other_cache_rows():
+    before = rounds(decoder := both(targets(random.Random(0))[1])[1])
+    twin = copy.deepcopy(decoder, {id(decoder.target): decoder.target})
+    decoder.cache.store.zero_()
+    assert rounds(twin) == before and twin.in_c() and not decoder.cache.store.any()
+    twin.cache.layers[:] = [(keys.clone(), values.clone()) for keys, values in twin.cache.layers]
+    assert rounds(twin) == before and twin.in_c() and twin.cache.layers[0][0].any()
+
+
 def accept_nothing(draft, ancestors, choices):
     return torch.arange(len(choices)), torch.tensor([1])
 
@@ -123,12 +137,12 @@ EDITS = {
 }
 
 
-GLANCED = [edit for edit in EDITS if edit.startswith(("hooked", "written"))]
+GLANCED = [edit for edit in EDITS if edit.startswith(("hooked", "written", "new"))]
 
 
 @pytest.mark.parametrize("edit, early", [*product(EDITS, [True]), *product(GLANCED, [False])])
 def test_an_edit_to_a_round_is_what_runs(edit, early, monkeypatch, capsys):
-    """From the next text on, and a hook or a write to the head even within a text."""
+    """From the next text on, and a hook or a change of the head even within a text."""
     found = []
     for index in range(2):
         torch.manual_seed(0), capsys.readouterr()
@@ -232,3 +246,47 @@ def test_on_real_positions(smol, monkeypatch):
         assert [disagreements(pair, hidden, 16 * at) for pair in pairs] == [0, 0]
     kernel._rounded(model.target.lm_head).slack.zero_()
     assert all(disagreements(pair, hidden) for pair in pairs)
+
+
+def test_only_paced_decoding_drafts_with_rounded_weights(smol, monkeypatch, capsys):
+    def rounded(*modules):
+        return {type(m) for module in modules for m in module.modules()} >= {kernel._Rounded}
+
+    monkeypatch.setattr(packing, "SMALLEST", 2**16)
+    monkeypatch.setattr(Engine, "costs", lambda *_: Costs(0.1, 0.01, {1: 1.0, 4: 1.1}))
+    model = sample.load(smol, "bundled", device="cpu")
+    engine, paced = model._engine, model.decoder.proposer
+    assert rounded(paced.drafter) and rounded(paced.head) and rounded(paced.frequent)
+    sized, paper = engine.default(size=4).proposer, engine.paper().proposer
+    assert not rounded(sized.drafter, sized.head, sized.frequent, paper.drafter)
+    assert not rounded(model.target, model.drafter, PROPOSERS["reference"](engine).drafter)
+
+    small = replace(engine, drafter=SmallModel(model.target, model.target.config.vocab_size))
+    small.extras = None
+    decoders = engine.plain(), model.decoder, small.default(), small.paper()
+    assert [rounded(decoder.proposer.drafter) for decoder in decoders[2:]] == [True, False]
+    prompt = model.encode("Count from one to twenty.")
+    results = [measure(decoder.generate(prompt, 24)) for decoder in decoders]
+    assert all(result.token_ids == results[0].token_ids for result in results)
+    assert tau(results[1:2]) > 1.3 and tau(results[2:3]) > 2.5  # so rounding has not ruined them
+    assert "in Python" not in capsys.readouterr().err
+
+
+def test_the_pacer_times_this_decoder_once_for_any_top_k(monkeypatch):
+    timed, costs = [], Costs(0.1, 0.01, {1: 1.0, 4: 1.1})
+    monkeypatch.setattr("engine.time_sizes", lambda *given: timed.append(given[-1]) or costs)
+    engine = Engine(CPU, targets(random.Random(0))[1], None, None, Sampler(), 32)
+    for sampler in (Sampler(0.7, 40), Sampler(0.7, 41), Sampler(1.0), Sampler(1.0, 3, 0.9, 0, 2)):
+        engine.sampler = sampler
+        assert type(PROPOSERS["lookup"](engine)) is FusedDecoder
+    assert timed == [FusedDecoder]
+
+
+@pytest.mark.parametrize("bits", [torch.float16, torch.float32])
+def test_a_fine_tune_keeps_the_c_and_its_weights(bits, capsys):
+    plain = Target(TargetConfig(**random_shape(random.Random(2)), tied=False))
+    plain.requires_grad_(False).to(bits).float()
+    CPU.tune(tuned := copy.deepcopy(plain))
+    torch.testing.assert_close(tuned.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    assert rounds(ours := both(tuned)[1]) == rounds(Decoder(plain))
+    assert ours.in_c() and not capsys.readouterr().err

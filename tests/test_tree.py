@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import (
     CPU,
+    REFERENCE,
     forward,
     greedy,
     recorded,
@@ -19,8 +20,10 @@ from helpers import (
     tokens,
 )
 
+import calibrate
 import engine
 import lookup
+import sample
 import trees
 from extras import _head_losses
 from pace import Costs, Pacer
@@ -234,3 +237,37 @@ def test_a_window_equals_a_text_that_begins_there(window):
     torch.testing.assert_close(
         block(TreeProposer(target, drafter, extras), 0), expected, atol=1e-5, rtol=0
     )
+
+
+@pytest.mark.parametrize("second_row", [0, 0.8])  # torch's own kernels have such a step
+def test_noisy_timings_give_smooth_and_rising_costs(second_row):
+    sizes, rng, errors = calibrate.CPU_SIZES, random.Random(0), []
+    true = torch.tensor([1 + second_row * (n > 1) + 0.15 * max(0, n - 4) for n in sizes])
+    assert calibrate._smoothed(sizes, true.tolist()) == pytest.approx(true.tolist(), rel=0.02)
+    for _ in range(20):
+        timed = true * torch.tensor([rng.gauss(1, 0.1) for _ in sizes])
+        fitted = torch.tensor(calibrate._smoothed(sizes, timed.tolist()))
+        slopes = fitted.diff() / torch.tensor(sizes).diff()
+        assert (slopes >= 0).all() and (slopes[1:].diff() >= -1e-5).all()
+        errors.append([(found / true - 1).square().mean() for found in (timed, fitted)])
+    raw, smooth = torch.tensor(errors).mean(0)
+    assert smooth < raw / 2
+
+
+def test_no_draft_is_priced_below_a_plain_step(monkeypatch):
+    seconds = [1.3, 1.1, 1.0, 0.75, 1.0, 0.1, 0.3]  # plain; 1 to 4 rows; two depths of search
+    monkeypatch.setattr(calibrate, "time_jobs", lambda *_: seconds)
+    proposer = TreeProposer(tiny_target(), None, size=4)
+    costs = calibrate.time_sizes(proposer, Sampler(), CPU)
+    assert [*costs.verify.values()] == sorted(costs.verify.values()) and costs.verify[1] == 1
+
+
+@pytest.mark.parametrize("threads, expected", [(None, 1), (2, 2)])
+def test_a_tiny_target_decodes_on_one_thread_unless_told(threads, expected, monkeypatch, capsys):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    torch.set_num_threads(2)
+    model, seen = sample.load(REFERENCE / "target", "none", device="cpu", threads=threads), set()
+    model.target.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+    for _ in model.rounds([1, 2], max_new_tokens=3):
+        assert torch.get_num_threads() == 2
+    assert seen == {expected} and f"{expected} threads" in capsys.readouterr().err
