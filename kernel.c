@@ -6,7 +6,7 @@
 // A panel has 2·LANES outputs, and is stored column by column. There are four kinds:
 //
 //   BFLOAT16   a lane holds two outputs' weights. Each is the top half of a float32.
-//   FLOAT16    as in memory's order, which one instruction widens
+//   FLOAT16    the outputs' weights in order. One instruction widens half of them.
 //   FLOAT32    the same, in two vectors
 //   INT8       rounded, for guesses only. A lane holds two outputs' weights for two inputs. x is
 //              rounded to 16 bits, and whole numbers are multiplied at twice the rate of floats.
@@ -158,7 +158,8 @@ INLINE void tile(
             for (long k = 0; k < count; k++, turn += PAGE + pace / 4)
                 column(kind, rows, low, high, x, w, k, pages + turn % (4 * PAGE));
         } else
-            for (long k = 0; k < count; k++) column(kind, rows, low, high, x, w, k, ahead + k * pace);
+            for (long k = 0; k < count; k++)
+                column(kind, rows, low, high, x, w, k, ahead + k * pace);
         ahead += count * pace;
     }
     UNROLLED for (int i = 0; i < rows; i++) sums[i][0] = low[i], sums[i][1] = high[i];
@@ -225,7 +226,7 @@ static void multiply(float *y, long stride, const Tiles *of, long rows, Matrix w
 
 // y = x wᵀ + bias, or y += that. The rows of y are `stride` apart.
 //
-// A thread takes a run of panels, and so reads one long stream. Runs shrink as 15, 13, … 3, 1, so
+// A thread takes a run of panels, and so reads one long stream. Runs shrink as … 7, 5, 3, 1, so
 // that threads finish together even if one is slower.
 static void matmul(Worker *w, float *y, long stride, const float *x, long M, Matrix by, int add) {
     long panels = groups(by.outputs, 2 * LANES), items = groups(M, BLOCK) * panels, copied = -1;

@@ -37,7 +37,7 @@ def test_every_command_parses():
     commands = re.findall(rf"(?:{before})({'|'.join(FLAGS)})(?:\.py)?\b([^`\n>;]*)", TEXT)
     assert {name for name, _ in commands} == FLAGS.keys()
     for name, arguments in commands:
-        arguments = arguments.replace("--help", "")
+        arguments = arguments.replace("--help", "").replace("$pair", "")
         arguments = re.sub(r"\$(temperature|s)\b", "1", arguments.replace('"$@"', ""))
         parse(FLAGS[name], None, shlex.split(arguments, comments=True))
 

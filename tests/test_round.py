@@ -241,7 +241,7 @@ def test_on_real_positions(smol, monkeypatch):
     ids = model.tokenizer.encode("\n".join(pydoc_data.topics.topics.values()))[:count]
     assert len(ids) == count
     pairs = [screened_and_whole(model.target, Sampler(temperature)) for temperature in (0, 0.8)]
-    for at, text in enumerate(torch.tensor(ids).split(256)):
+    for at, text in reversed([*enumerate(torch.tensor(ids).split(256))]):
         hidden = model.target(text[None], *causal(0, len(text), "cpu"))[0][0]
         assert [disagreements(pair, hidden, 16 * at) for pair in pairs] == [0, 0]
     kernel._rounded(model.target.lm_head).slack.zero_()
