@@ -152,8 +152,9 @@ class Engine:
 
     def _largest(self, **options: Any) -> TreeProposer:
         """For a pacer to prune. It alone drafts with rounded weights, where our C runs."""
-        if isinstance(options.get("drafter", self.drafter), SmallModel) and self.runtime.packs:
-            options.setdefault("width", 2)  # each path is a row in all of its layers
+        if self.runtime.packs and not self.runtime.compile:  # few rows pay, so few paths do
+            small = isinstance(options.get("drafter", self.drafter), SmallModel)
+            options.setdefault("width", 2 if small else 3)
         return self.tree(max(default_sizes(self.runtime)), _rounded=True, **options)
 
     def describe(self, proposer: TreeProposer) -> tuple[object, ...]:

@@ -41,7 +41,8 @@ class FusedDecoder(Decoder, _Guard):
     target: Any
 
     def __getstate__(self) -> dict[str, Any]:  # a copy has other addresses, and is set up anew
-        return {k: v for k, v in vars(self).items() if k not in ("head", "job", "stores", "seen")}
+        stale = "head", "norm", "job", "stores", "seen"
+        return {name: value for name, value in vars(self).items() if name not in stale}
 
     def in_c(self) -> bool:
         if torch.is_grad_enabled() or self.sampler.repetition_penalty != 1:
@@ -60,8 +61,7 @@ class FusedDecoder(Decoder, _Guard):
         if not target.fused.usable(target):
             raise Unfit(target.fused.reason)
         self.head = CHead(c_matrix(target.lm_head, V, H))
-        self.stores = target.fused.stores(self.cache.layers, 1)
-        c_norm(target.norm, H)
+        self.stores, self.norm = target.fused.stores(self.cache.layers, 1), c_norm(target.norm, H)
         exact = self.head.exact
         usual = readable(target.embed_tokens.weight, V, H) and not (exact.bias or exact.units)
         if not (usual and self.stores and all(-1 <= tap < config.layers for tap in self.taps)):
@@ -117,13 +117,15 @@ class FusedDecoder(Decoder, _Guard):
         positions = [length + len(path) - 1 for path in paths]
         bias = np.zeros((job.h // job.g, N, length + N), "f4")
         bias[..., length:] = [[0 if j in path else -math.inf for j in range(N)] for path in paths]
-        x, cos, sin = self.embedding[tokens], self.cos[positions], self.sin[positions]
+        x = self.embedding.take(tokens, 0)
+        cos, sin = self.cos.take(positions, 0), self.sin.take(positions, 0)
         features, rows = np.empty((1, N, job.T, job.H), "f4"), np.arange(length, length + N)
         arrays = x, cos, sin, bias, features, rows
         job.x, job.cos, job.sin, job.bias, job.features, job.rows = (a.ctypes.data for a in arrays)
         job.N, job.S = N, length + N
         _check(build(native_lanes()).layers(ctypes.byref(job), torch.get_num_threads()))
-        return self.choices(self.target.norm(torch.from_numpy(x)), positions), features
+        build(native_lanes()).norm(job.x, self.norm.gain, job.x, N, job.H, self.norm.eps)
+        return self.choices(torch.from_numpy(x), positions), features
 
     def fits(self, tokens: list[int], length: int, keys: Tensor) -> bool:
         room = min(len(keys), self.stores.capacity) - len(tokens)
@@ -159,7 +161,8 @@ class FusedDecoder(Decoder, _Guard):
             if place != node:
                 store[..., length + place, :] = store[..., length + node, :]
         self.text.numpy()[length + 1 : length + 1 + count] = chosen
-        self.proposer.observe(torch.from_numpy(features[:, path]), keys[length : length + count])
+        kept = features.take(path, 1), np.arange(length, length + count)
+        self.proposer.observe(*map(torch.from_numpy, kept))
         self.length.numpy()[0] += count
         N = len(tokens)
         rows = chosen + [0] * (N - count), tokens, parents, [count] * N, [int(draft.finite)] * N
