@@ -104,13 +104,13 @@ def _headline(rows: _Rows, sweep: _Rows) -> str:
     machine = f"{rows[0]['processor']}: {rows[0]['runtime'].partition(', torch')[0]}"
     table = [[machine, *sets], ["tokens/s", *(f"{x:.0f}" for x in ours)]]
     for method, title in (
-        ("plain", "our own plain decoding, equally tuned"),
-        ("llama.cpp", "llama.cpp at f16"),
         ("llama.cpp Q4_0", "llama.cpp at Q4_0, whose text differs"),
+        ("llama.cpp", "llama.cpp at f16"),
+        ("plain", "our own plain decoding, equally tuned"),
     ):
         pairs = zip(ours, methods[method], strict=True)
-        table.append([f"over {title}", *(f"{x / r['tokens_per_second']:.1f}×" for x, r in pairs)])
-    papers = (f"{row['speed_up']:.1f}×" for row in _grouped(sweep)[1]["paper"])
+        table.append([f"over {title}", *(f"{x / r['tokens_per_second']:.2f}×" for x, r in pairs)])
+    papers = (f"{row['speed_up']:.2f}×" for row in _grouped(sweep)[1]["paper"])
     return markdown([*table, ["the papers' algorithm alone, over plain", *papers]])
 
 
