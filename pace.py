@@ -34,9 +34,10 @@ class Pacer:
 
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
-        sizes = sorted(costs.verify)
-        few, many = sizes[0], sizes[len(sizes) // 2]  # larger drafts are dearer a row, but rare
-        self.row_cost = (costs.verify[many] - costs.verify[few]) / max(1, many - few)
+        # A row's mean cost, in whichever of the larger drafts it is least.
+        few, *_ = sizes = sorted(costs.verify)
+        slopes = [(costs.verify[n] - costs.verify[few]) / max(1, n - few) for n in sizes]
+        self.row_cost = min(slopes[len(sizes) // 2 :])
         self.worth_drafting(None)
 
     def worth_drafting(self, last: Round | None) -> bool:

@@ -46,7 +46,7 @@ _HASHES = {
     "speculative.py": "d31219cd41b91810",
     "lookup.py": "3b64ccb0f605e948",
     "extras.py": "0a5c0c2ba60c77f0",
-    "pace.py": "c10e61ca107e035a",
+    "pace.py": "64c0bba5d0a8a062",
     "trees.py": "e8dd7e7a6deda588",
     "baselines/stepwise.py": "0c63730cea1d62ae",
     "baselines/eagle3.py": "4e54c6ce798a89c2",

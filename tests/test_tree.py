@@ -271,3 +271,9 @@ def test_a_tiny_target_decodes_on_one_thread_unless_told(threads, expected, monk
     for _ in model.rounds([1, 2], max_new_tokens=3):
         assert torch.get_num_threads() == 2
     assert seen == {expected} and f"{expected} threads" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("verify, row", [([1, 1, 1.4, 3], 0.1), ([1, 2, 2, 2.6], 0.1)])
+def test_a_row_is_priced_where_it_is_cheap(verify, row):
+    costs = Costs(0, 0, dict(zip((1, 3, 5, 17), verify, strict=True)))
+    assert Pacer(costs).row_cost == pytest.approx(row)
