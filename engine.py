@@ -133,8 +133,8 @@ class Engine:
         drafter = self.tuned(self.drafter)
         return self.decoder(_way(drafter).chain(self.target, drafter) if drafter else None)
 
-    def tree(self, size: int, **options: Any) -> TreeProposer:
-        to_draft = _in_8_bits if options.pop("_rounded", False) else lambda module: module
+    def tree(self, size: int, *, _rounded: bool = False, **options: Any) -> TreeProposer:
+        to_draft = _in_8_bits if _rounded else lambda module: module
         options = {"drafter": self.drafter, "extras": self.extras} | options
         if self.runtime.device.type != "cpu":
             options.setdefault("lookup_depth", GPU_LOOKUP_DEPTH)
@@ -152,7 +152,7 @@ class Engine:
 
     def _largest(self, **options: Any) -> TreeProposer:
         """For a pacer to prune. It alone drafts with rounded weights, where our C runs."""
-        if self.runtime.packs and not self.runtime.compile:  # few rows pay, so few paths do
+        if self.runtime.device.type == "cpu" and not self.runtime.compile:  # few rows pay there
             small = isinstance(options.get("drafter", self.drafter), SmallModel)
             options.setdefault("width", 2 if small else 3)
         return self.tree(max(default_sizes(self.runtime)), _rounded=True, **options)
@@ -247,7 +247,7 @@ class _Reference(Decoder):
 
 
 def _lookup(engine: Engine, size: int | None = None) -> Decoder:
-    alone = {"drafter": None, "extras": None}
+    alone: dict[str, Any] = {"drafter": None, "extras": None}
     return engine.decoder(engine.tree(size, **alone)) if size else engine.paced(**alone)
 
 

@@ -169,12 +169,14 @@ static long matmul_room(long M, long K) {
     return BLOCK + groups(least(M, BLOCK), ROWS) * groups(K, STRIP) * ROWS * STRIP;
 }
 
-// |x|, or a little more where its squares would vanish.
-static float length(const float *x, long K) {
+static float squared(const float *x, long K) {
     floats squares = {0};
     for (long k = 0; k < K; k += LANES) squares += load(x + k, K - k) * load(x + k, K - k);
-    return __builtin_sqrtf(total(squares) + 1e-30f);
+    return total(squares);
 }
+
+// |x|, or a little more where its squares would vanish.
+INLINE float length(const float *x, long K) { return __builtin_sqrtf(squared(x, K) + 1e-30f); }
 
 INLINE pairs nearest(floats x) { return (pairs)(x + 0x1.8p23f); }  // in its low 16 bits
 
@@ -314,9 +316,7 @@ int to_int8(const Matrix *from, pairs *panels, float *units, float *slack, int t
 // RMSNorm of M rows, with or without a gain. Each of torch's several calls outlasts all of this.
 void norm(const float *x, const float *gain, float *y, long M, long K, float eps) {
     for (long m = 0; m < M; m++, x += K, y += K) {
-        floats squares = {0};
-        for (long k = 0; k < K; k += LANES) squares += load(x + k, K - k) * load(x + k, K - k);
-        float scale = 1 / __builtin_sqrtf(total(squares) / K + eps);
+        float scale = 1 / __builtin_sqrtf(squared(x, K) / K + eps);
         for (long k = 0; k < K; k += LANES) {
             floats scaled = load(x + k, K - k) * scale;
             if (gain) scaled *= load(gain + k, K - k);

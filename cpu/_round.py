@@ -98,11 +98,8 @@ class FusedDecoder(Decoder, _Guard):
         at, chosen = (c_long * N)(*positions), (c_long * N)()
         head.positions, head.choices = ctypes.addressof(at), ctypes.addressof(chosen)
         head.hidden, head.logits, head.N = hidden.data_ptr(), self.logits.ctypes.data, N
-        head.noise, head.ring, head.temperature = (
-            noise.data_ptr(),
-            len(noise),
-            self.sampler.temperature,
-        )
+        head.noise, head.ring = noise.data_ptr(), len(noise)
+        head.temperature = self.sampler.temperature
         _check(build(native_lanes()).choose(ctypes.byref(head), torch.get_num_threads()))
         return [*chosen]
 
