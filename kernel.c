@@ -146,12 +146,12 @@ INLINE void column(
 // registers. Meanwhile it fetches from `ahead` on: `pace` bytes for each column.
 INLINE void tile(
     long kind, int rows, const Strip *x, const pairs *w, long K, floats sums[ROWS][2],
-    uintptr_t ahead, long pace
+    uintptr_t ahead, long pace, int alone
 ) {
     floats low[ROWS] = {0}, high[ROWS] = {0};
     for (long start = 0; start < K; start += STRIP, x++, w += STRIP * vectors(kind)) {
         long count = least(STRIP, K - start);
-        if (rows <= SPARE) {
+        if (alone && rows <= SPARE) {
             // Memory is the limit, and four streams bring more than one: so the next four pages
             // are fetched side by side.
             uintptr_t pages = (ahead | (4 * PAGE - 1)) + 1, turn = ahead % (4 * PAGE) / 4;
@@ -208,7 +208,7 @@ static void multiply(float *y, long stride, const Tiles *of, long rows, Matrix w
         uintptr_t ahead = (uintptr_t)panel + (tiles == 1 ? AHEAD * bytes : K * (bytes + t * pace));
         long count = rows * (t + 1) / tiles - m;
         floats sums[ROWS][2];
-        #define OF(k, n) if (w.kind == k) tile(k, n, x, panel, K, sums, ahead, pace)
+        #define OF(k, n) if (w.kind == k) tile(k, n, x, panel, K, sums, ahead, pace, tiles == 1)
         #define TILE(n) if (n <= ROWS && count == n) { \
             OF(BFLOAT16, n); OF(FLOAT16, n); OF(FLOAT32, n); OF(INT8, n); }
         TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
