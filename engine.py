@@ -133,12 +133,11 @@ class Engine:
         drafter = self.tuned(self.drafter)
         return self.decoder(_way(drafter).chain(self.target, drafter) if drafter else None)
 
-    def tree(self, size: int, *, _rounded: bool = False, **options: Any) -> TreeProposer:
-        to_draft = _in_8_bits if _rounded else lambda module: module
+    def tree(self, size: int, **options: Any) -> TreeProposer:
         options = {"drafter": self.drafter, "extras": self.extras} | options
         if self.runtime.device.type != "cpu":
             options.setdefault("lookup_depth", GPU_LOOKUP_DEPTH)
-        options |= {name: to_draft(self.tuned(options[name])) for name in ("drafter", "extras")}
+        options |= {name: self.tuned(options[name]) for name in ("drafter", "extras")}
         models = self.target, getattr(options["drafter"], "model", None)
         if any(getattr(model, "chains_only", False) for model in models):  # a recurrent one, say
             options["width"] = 1
@@ -147,7 +146,6 @@ class Engine:
             kind = FusedProposer
         proposer = kind(self.target, size=size, **options)
         self.runtime.tune(proposer.frequent)
-        proposer.frequent = to_draft(proposer.frequent)
         return proposer
 
     def _largest(self, **options: Any) -> TreeProposer:
@@ -155,7 +153,15 @@ class Engine:
         if self.runtime.device.type == "cpu" and not self.runtime.compile:  # few rows pay there
             small = isinstance(options.get("drafter", self.drafter), SmallModel)
             options.setdefault("width", 2 if small else 3)
-        return self.tree(max(default_sizes(self.runtime)), _rounded=True, **options)
+        proposer = self.tree(max(default_sizes(self.runtime)), **options)
+        proposer.frequent = _in_8_bits(proposer.frequent)
+        for name in ("drafter", "head"):  # their copies are kept, with any hook that they are given
+            if exact := getattr(proposer, name, None):
+                _, watch = self.copies.get(name, (None, None))
+                if not watch or watch.modules[0] is not exact or watch.changed():
+                    self.copies[name] = _in_8_bits(exact), _Watch(exact)
+                setattr(proposer, name, self.copies[name][0])
+        return proposer
 
     def describe(self, proposer: TreeProposer) -> tuple[object, ...]:
         """All that a round's cost depends on, but for the runtime and the tree's size."""
@@ -247,7 +253,7 @@ class _Reference(Decoder):
 
 
 def _lookup(engine: Engine, size: int | None = None) -> Decoder:
-    alone: dict[str, Any] = {"drafter": None, "extras": None}
+    alone = {"drafter": None, "extras": None}
     return engine.decoder(engine.tree(size, **alone)) if size else engine.paced(**alone)
 
 

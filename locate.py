@@ -160,20 +160,22 @@ class Setup:
     _model: Any = None  # of transformers, if the caller has loaded it
 
     @staticmethod
-    def of(flags: DecodingFlags, model: Any = None, tokenizer: Any = None) -> "Setup":
-        flags = flags if model is tokenizer is None else _flags_for(model, tokenizer, flags)
+    def of(flags: DecodingFlags, _model: Any = None, _tokenizer: Any = None) -> "Setup":
+        flags = flags if _model is _tokenizer is None else _flags_for(_model, _tokenizer, flags)
         eager = replace(flags, compile=False)
         runtime, how = eager.runtime(), (flags.system, flags.thinking, flags.raw)
 
         @functools.cache
         def opened(name: str) -> tuple[TargetConfig, Chat]:
-            if model is None:
+            if _model is None:
                 return read_target_config(folder := find_folder(name)), Chat(folder, *how)
             theirs = with_transformers(f"{name} is not implemented")
             with theirs, tempfile.TemporaryDirectory() as place:
-                tokenizer.save_pretrained(folder := Path(place))  # to be read as any folder's is
-                json_file(model.generation_config.to_diff_dict())(folder / "generation_config.json")
-                return _with_stops(shape_of(model.config), folder), Chat(folder, *how)
+                _tokenizer.save_pretrained(folder := Path(place))  # to be read as any folder's is
+                json_file(_model.generation_config.to_diff_dict())(
+                    folder / "generation_config.json"
+                )
+                return _with_stops(shape_of(_model.config), folder), Chat(folder, *how)
 
         base = None
         if flags.target not in (None, "scratch"):  # before any advice to train a drafter for it
@@ -195,7 +197,7 @@ class Setup:
         if flags.compile and isinstance(config, ForeignConfig):
             raise UserError(f"--compile needs a target that model.py runs, unlike {name}. Drop it.")
         if flags.compile and not _compiles(runtime, config):
-            note("on a CPU, so deep a target is faster in our C, so decoding ignores --compile")
+            note("decoding ignores --compile: on a CPU, a target this deep is faster in our C")
             flags = eager
         flags.runtime()  # --compile needs a compiler
         if base and origin and lasting_name(base) == origin.target:
@@ -212,7 +214,7 @@ class Setup:
                     f"{flags.drafter} has another tokenizer than {name}. Draft with a smaller "
                     "model of the target's family."
                 )
-        return Setup(flags, name, chat, drafter, config.context, config, model)
+        return Setup(flags, name, chat, drafter, config.context, config, _model)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         go_on = getattr(self.flags, "continue_final_message", False)

@@ -88,15 +88,16 @@ class Runtime:
     @contextmanager
     def _threads_for(self, target: StackConfig) -> Iterator[None]:
         """A target too narrow for our C decodes on one thread: waking another outlasts a product.
-        The rest of the process keeps its own number."""
+        Only this thread is told so: `torch.set_num_threads` would bind any that start meanwhile."""
         tiny = target.width * max(target.width, target.vocab_size // 64) < SMALLEST
-        if lowered := self._any_threads and tiny and (usual := torch.get_num_threads()) > 1:
-            torch.set_num_threads(1)
+        if set_threads := self._any_threads and tiny and _openmp("omp_set_num_threads"):
+            usual = torch.get_num_threads()
+            set_threads(1)
         try:
             yield
         finally:
-            if lowered:
-                torch.set_num_threads(usual)
+            if set_threads:
+                set_threads(usual)
 
     def compiled(self, loss: nn.Module) -> Any:
         if self.compile:
@@ -123,6 +124,11 @@ class Runtime:
         dtype = str(self.dtype).removeprefix("torch.")
         how = ", compiled" * self.compile + ", untuned" * (not self.tuned)
         return f"{name}, {dtype}{how}, torch {torch.__version__}"
+
+
+@functools.cache
+def _openmp(name: str) -> Any:
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
 @functools.cache

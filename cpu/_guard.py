@@ -6,7 +6,7 @@ The guard keeps no list of functions, since a list always misses one. It asks of
 2. Has anything been replaced since: in a module, in a class, or on a live object?
 
 The second takes 5% of a round. So within a text it is asked once, and again only when a glance
-shows a new hook, another layer, or a write to a packed layer or to the head.
+shows a new hook, another module, or a write to a parameter.
 """
 
 import ast
@@ -194,7 +194,7 @@ class _Snapshot:
         self.functions = {x for table in code for x in table.values() if type(x) is FunctionType}
         others = (x for m in self.modules for x in (m._buffers | vars(m) | {"packed": 0}).values())
         self.tensors = [*self.parameters, *(x for x in others if isinstance(x, Tensor))]
-        self.matrices = [p for p in self.parameters if p.dim() > 1]
+        self.parts = [t for m in self.plain for t in (m._modules, m._parameters) if t]
         self.held = [tensor.detach() for tensor in self.tensors]  # C may have their addresses
         self.copies, self.state = list(map(dict, self.tables)), self.read()
 
@@ -207,7 +207,8 @@ class _Snapshot:
         return [_Tuned.edits, any(self.hooks), list(map(type, self.plain)), code, stamps]
 
     def glance(self) -> object:
-        return RemovableHandle.next_id, _Tuned.edits, *map(_stamp, self.matrices)
+        parts = [id(part) for table in self.parts for part in table.values()]
+        return RemovableHandle.next_id, _Tuned.edits, parts, *map(_stamp, self.parameters)
 
     def hooked(self) -> bool:
         """Whether a network has a hook, or a method of its own."""

@@ -48,8 +48,7 @@ class FusedDecoder(Decoder, _Guard):
         if torch.is_grad_enabled() or self.sampler.repetition_penalty != 1:
             return False
         sources, objects = (model, sampler, speculative), (self, self.cache, self.sampler)
-        parts = *self.target._modules.values(), *self.target.layers._modules.values()
-        settings = self.cache, [*map(id, self.cache.layers)], self.taps, parts
+        settings = self.cache, [*map(id, self.cache.layers)], self.taps
         return self._allows("a round runs", sources, [self.target], self.set_up, objects, settings)
 
     def set_up(self) -> None:
@@ -62,25 +61,27 @@ class FusedDecoder(Decoder, _Guard):
             raise Unfit(target.fused.reason)
         self.head = CHead(c_matrix(target.lm_head, V, H))
         self.stores, self.norm = target.fused.stores(self.cache.layers, 1), c_norm(target.norm, H)
-        exact = self.head.exact
-        usual = readable(target.embed_tokens.weight, V, H) and not (exact.bias or exact.units)
+        exact, table = self.head.exact, target.embed_tokens
+        usual = readable(table.weight, V, H) and not (table.max_norm or exact.bias or exact.units)
         if not (usual and self.stores and all(-1 <= tap < config.layers for tap in self.taps)):
             raise Unfit("the embedding, the head, the cache or a tap is of another kind")
 
-        self.rough = _rounded(target.lm_head)
-        self.head.rough, self.head.slack = self.rough._in_c(), self.rough.slack.data_ptr()
         rotate = Rotary(config, torch.arange(self.stores.capacity), torch.float32)
         self.cos, self.sin = rotate.cos[0].numpy(), rotate.sin[0].numpy()
-        self.embedding, self.logits = target.embed_tokens.weight.detach().numpy(), np.empty(0)
+        self.embedding, self.logits = table.weight.detach().numpy(), np.empty(0)
         self.job = target.fused._job(self.stores, self.taps)
         trial = torch.randn(2, H, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         if self.choices(trial, [0, 1]) != super().choose(trial, torch.arange(2)).tolist():
             raise Unfit("cpu/round.c chooses other tokens")
 
     def generate(self, *arguments: Any, **options: Any) -> Iterator[Round]:
-        rounds, this_text = super().generate(*arguments, **options), copy_context()
-        this_text.run(_asked.set, {})
-        while gained := this_text.run(next, rounds, None):
+        rounds, asked = super().generate(*arguments, **options), dict[int, object]()
+
+        def advance() -> Round | None:
+            _asked.set(asked)
+            return next(rounds, None)
+
+        while gained := copy_context().run(advance):  # so that `_asked` is set for the round only
             yield gained
 
     def screens(self) -> bool:
@@ -95,6 +96,8 @@ class FusedDecoder(Decoder, _Guard):
             return super().choose(hidden, torch.tensor(positions)).tolist()
         if len(self.logits) < N * V:
             self.logits = np.empty(N * V, "f4")
+        rough = _rounded(self.target.lm_head)
+        head.rough, head.slack = rough._in_c(), rough.slack.data_ptr()
         at, chosen = (c_long * N)(*positions), (c_long * N)()
         head.positions, head.choices = ctypes.addressof(at), ctypes.addressof(chosen)
         head.hidden, head.logits, head.N = hidden.data_ptr(), self.logits.ctypes.data, N

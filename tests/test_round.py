@@ -3,6 +3,7 @@
 POSITIONS=100000 pytest tests/test_round.py -k real_positions   # the long form, in minutes
 """
 
+import contextvars
 import copy
 import math
 import os
@@ -29,6 +30,7 @@ from model import Target, TargetConfig, causal
 from pace import Costs
 from sampler import Sampler
 from speculative import BaseProposer, Decoder, Draft
+from trees import TreeProposer
 
 pytestmark = needs_gcc
 SAMPLERS = (Sampler(), Sampler(0.8), Sampler(1.2, 5), Sampler(1, 0, 0.8), Sampler(1, 0, 1, 0.1))
@@ -121,6 +123,10 @@ def accept_nothing(draft, ancestors, choices):
     return torch.arange(len(choices)), torch.tensor([1])
 
 
+def flipped(target):
+    return torch.nn.Parameter(target.embed_tokens.weight.flip(0), requires_grad=False)
+
+
 EDITS = {
     "accept": lambda d, patch: patch.setattr(speculative, "accept", accept_nothing),
     "choose": lambda d, _: setattr(d, "choose", lambda hidden, _: hidden[:, :9].argmax(1)),
@@ -130,6 +136,15 @@ EDITS = {
     "new head": lambda d, _: setattr(
         d.target, "lm_head", torch.nn.Linear(d.target.config.width, 9, bias=False)
     ),
+    "new MLP": lambda d, _: setattr(d.target.layers[0], "mlp", torch.nn.Identity()),
+    "new table": lambda d, _: setattr(d.target.embed_tokens, "weight", flipped(d.target)),
+    "new clipped table": lambda d, _: setattr(
+        d.target,
+        "embed_tokens",
+        torch.nn.Embedding.from_pretrained(flipped(d.target), max_norm=0.1),
+    ),
+    "new gains": lambda d, _: setattr(d.target.norm.weight, "data", -d.target.norm.weight),
+    "written panels": lambda d, _: d.target.lm_head.packed.neg_(),
     "hooked norm": lambda d, _: d.target.norm.register_forward_hook(lambda *a: -a[2]),
     "hooked table": lambda d, _: d.target.embed_tokens.register_forward_hook(lambda *a: -a[2]),
     "hooked target": lambda d, _: d.target.register_forward_hook(lambda *a: (-a[2][0], a[2][1])),
@@ -142,7 +157,7 @@ GLANCED = [edit for edit in EDITS if edit.startswith(("hooked", "written", "new"
 
 @pytest.mark.parametrize("edit, early", [*product(EDITS, [True]), *product(GLANCED, [False])])
 def test_an_edit_to_a_round_is_what_runs(edit, early, monkeypatch, capsys):
-    """From the next text on, and a hook or a change of the head even within a text."""
+    """From the next text on, and a hook or a change of a module even within a text."""
     found = []
     for index in range(2):
         torch.manual_seed(0), capsys.readouterr()
@@ -155,7 +170,17 @@ def test_an_edit_to_a_round_is_what_runs(edit, early, monkeypatch, capsys):
             EDITS[edit](decoder, patch)
             found.append([*opening, *text])
     assert found[0] == found[1] != before
-    assert capsys.readouterr().err.count("in Python") == 1
+    followed = edit in ("new table", "new gains", "written panels")  # by the C itself
+    assert capsys.readouterr().err.count("in Python") == (not followed)
+
+
+def test_a_hook_sees_the_callers_context_of_each_round():
+    mark, seen = contextvars.ContextVar("mark", default=0), []
+    decoder = both(targets(random.Random(0))[1])[1]
+    decoder.target.register_forward_hook(lambda *_: seen.append(mark.get()))
+    for _ in decoder.generate([1, 2], 3):
+        mark.set(mark.get() + 1)
+    assert seen == [0, 1, 2]
 
 
 def with_head(weight, sampler=SAMPLERS[0]):
@@ -270,6 +295,21 @@ def test_only_paced_decoding_drafts_with_rounded_weights(smol, monkeypatch, caps
     assert all(result.token_ids == results[0].token_ids for result in results)
     assert tau(results[1:2]) > 1.3 and tau(results[2:3]) > 2.5  # so rounding has not ruined them
     assert "in Python" not in capsys.readouterr().err
+
+    calls = []  # a hook on the copy outlives the decoder
+    paced.drafter.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    model.generate("Hi", max_new_tokens=4)
+    assert calls and model.decoder.proposer is not paced
+
+
+def test_a_subclass_of_the_engine_may_make_its_own_trees(monkeypatch):
+    class Own(Engine):
+        def tree(self, size, **options):
+            return TreeProposer(self.target, size=size, **options)
+
+    monkeypatch.setattr(Engine, "costs", lambda *_: Costs(0.1, 0.01, {1: 1.0, 4: 1.1}))
+    engine = Own(CPU, targets(random.Random(0))[1], None, None, Sampler(), 32)
+    assert type(engine.paced(drafter=None).proposer) is TreeProposer
 
 
 def test_the_pacer_times_this_decoder_once_for_any_top_k(monkeypatch):

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -267,10 +268,15 @@ def test_a_tiny_target_decodes_on_one_thread_unless_told(threads, expected, monk
     monkeypatch.delenv("OMP_NUM_THREADS")
     torch.set_num_threads(2)
     model, seen = sample.load(REFERENCE / "target", "none", device="cpu", threads=threads), set()
-    model.target.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
+
+    def look(*_):
+        with ThreadPoolExecutor(1) as newcomer:
+            seen.add((torch.get_num_threads(), newcomer.submit(torch.get_num_threads).result()))
+
+    model.target.register_forward_hook(look)
     for _ in model.rounds([1, 2], max_new_tokens=3):
         assert torch.get_num_threads() == 2
-    assert seen == {expected} and f"{expected} threads" in capsys.readouterr().err
+    assert seen == {(expected, 2)} and f"{expected} threads" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("verify, row", [([1, 1, 1.4, 3], 0.1), ([1, 2, 2, 2.6], 0.1)])
