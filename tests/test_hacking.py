@@ -67,7 +67,7 @@ def test_the_page_works(real, request):
     commands |= {
         "trained": training + small,
         "repeat": sampling + short,
-        "variant": sampling.replace("--proposer repeat", "--tree-size 4") + short,
+        "variant": sampling.replace("--proposer repeat", "--tree-size 4 --drafter ideas/channels") + short,
         "bench": benchmark + short + " --limit 1",
     }
     readme = blocks("python", (ROOT / "README.md").read_text(encoding="utf-8"))[-1]
@@ -79,9 +79,9 @@ def test_the_page_works(real, request):
     def read(name):
         return json_lines(Path(name).read_text(encoding="utf-8"))
 
-    assert "drafter out/channels" in done.stderr
+    assert "drafter ideas/channels" in done.stderr
     assert real or "no clear difference" in Path("compared").read_text(encoding="utf-8")
     assert read("repeat")[0]["token_ids"] == read("variant")[0]["token_ids"]
     assert [(row["method"], row["identical"]) for row in read("bench")][1] == ("repeat", 1)
-    first = read("out/channels/log.jsonl")[0]
+    first = read("ideas/channels/log.jsonl")[0]
     assert first["kl"] > 0 and first["gradient_norm"] > 0 and "accuracy_1" in first
