@@ -172,9 +172,8 @@ class Setup:
             theirs = with_transformers(f"{name} is not implemented")
             with theirs, tempfile.TemporaryDirectory() as place:
                 _tokenizer.save_pretrained(folder := Path(place))  # to be read as any folder's is
-                json_file(_model.generation_config.to_diff_dict())(
-                    folder / "generation_config.json"
-                )
+                write = json_file(_model.generation_config.to_diff_dict())
+                write(folder / "generation_config.json")
                 return _with_stops(shape_of(_model.config), folder), Chat(folder, *how)
 
         base = None

@@ -59,6 +59,7 @@ def test_the_page_works(real, request):
         r"(?m)^python (.*)", "".join(blocks("sh"))
     )
     short = " --json --max-new-tokens 6"
+    sampling += short
     small = " --steps 2 --samples 3 --batch 1 --anchors 4 --response-tokens 8 --length 64"
     small += " --evaluations 1"
     seeds = [] if real else re.findall(r"do python (.*); done", PAGE)
@@ -66,8 +67,8 @@ def test_the_page_works(real, request):
     commands |= {} if real else {"compared": comparing}
     commands |= {
         "trained": training + small,
-        "repeat": sampling + short,
-        "variant": sampling.replace("--proposer repeat", "--tree-size 4 --drafter ideas/channels") + short,
+        "repeat": sampling,
+        "variant": sampling.replace("proposer repeat", "tree-size 4 --drafter ideas/channels"),
         "bench": benchmark + short + " --limit 1",
     }
     readme = blocks("python", (ROOT / "README.md").read_text(encoding="utf-8"))[-1]
