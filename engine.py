@@ -156,7 +156,7 @@ class Engine:
         proposer = self.tree(max(default_sizes(self.runtime)), **options)
         proposer.frequent = _in_8_bits(proposer.frequent)
         for name in ("drafter", "head"):  # their copies are kept, with any hook that they are given
-            if exact := getattr(proposer, name, None):
+            if exact := self.runtime.packs and getattr(proposer, name, None):
                 _, watch = self.copies.get(name, (None, None))
                 if not watch or watch.modules[0] is not exact or watch.changed():
                     self.copies[name] = _in_8_bits(exact), _Watch(exact)
