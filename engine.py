@@ -99,12 +99,20 @@ class Engine:
         wanted = module and self.runtime.packs and _way(module).copied
         if not wanted or _Snapshot(module).hooked():
             return module
-        if module not in self.copies or self.copies[module][1].changed():
-            large = (p for p in module.parameters() if p.numel() >= SMALLEST)  # packing copies them
-            shared = {id(p): torch.nn.Parameter(p.detach(), False) for p in large}
-            self.runtime.tune(twin := copy.deepcopy(module, shared).requires_grad_(False))
-            self.copies[module] = twin, _Watch(module)
-        return self.copies[module][0]
+        return self._copy(module, module, self._packed)
+
+    def _packed(self, module: Any) -> Any:
+        large = (p for p in module.parameters() if p.numel() >= SMALLEST)  # packing copies them
+        shared = {id(p): torch.nn.Parameter(p.detach(), False) for p in large}
+        self.runtime.tune(twin := copy.deepcopy(module, shared).requires_grad_(False))
+        return twin
+
+    def _copy(self, key: object, module: Any, make: Callable[[Any], Any]) -> Any:
+        """`make(module)`, kept, with any hook that it is given, until the module changes."""
+        _, watch = self.copies.get(key, (None, None))
+        if not watch or watch.modules[0] is not module or watch.changed():
+            self.copies[key] = make(module), _Watch(module)
+        return self.copies[key][0]
 
     def hooked(self) -> bool:
         return _Snapshot(self.target, self.drafter).hooked()
@@ -155,12 +163,9 @@ class Engine:
             options.setdefault("width", 2 if small else 3)
         proposer = self.tree(max(default_sizes(self.runtime)), **options)
         proposer.frequent = _in_8_bits(proposer.frequent)
-        for name in ("drafter", "head"):  # their copies are kept, with any hook that they are given
+        for name in ("drafter", "head"):
             if exact := self.runtime.packs and getattr(proposer, name, None):
-                _, watch = self.copies.get(name, (None, None))
-                if not watch or watch.modules[0] is not exact or watch.changed():
-                    self.copies[name] = _in_8_bits(exact), _Watch(exact)
-                setattr(proposer, name, self.copies[name][0])
+                setattr(proposer, name, self._copy(name, exact, _in_8_bits))
         return proposer
 
     def describe(self, proposer: TreeProposer) -> tuple[object, ...]:

@@ -77,8 +77,13 @@ def build(lanes: int) -> ctypes.CDLL:
     return built
 
 
+@functools.cache
+def _openmp() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)  # which finds the OpenMP that torch runs on
+
+
 def _run_on_threads() -> Any:
-    return ctypes.CDLL(torch._C.__file__).GOMP_parallel  # every OpenMP has it, not just gcc's
+    return _openmp().GOMP_parallel  # every OpenMP has it, not just gcc's
 
 
 def _check(status: int) -> None:

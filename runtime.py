@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from errors import UserError, note
 from files import cache_folder
 from flags import DTYPES as DTYPES
-from kernel import _run_on_threads
+from kernel import _openmp, _run_on_threads
 from model import StackConfig
 from packing import SMALLEST, pack_all, trim_calls
 
@@ -90,7 +90,8 @@ class Runtime:
         """A target too narrow for our C decodes on one thread: waking another outlasts a product.
         Only this thread is told so: `torch.set_num_threads` would bind any that start meanwhile."""
         tiny = target.width * max(target.width, target.vocab_size // 64) < SMALLEST
-        if set_threads := self._any_threads and tiny and _openmp("omp_set_num_threads"):
+        set_threads = self._any_threads and tiny and getattr(_openmp(), "omp_set_num_threads", None)
+        if set_threads:
             usual = torch.get_num_threads()
             set_threads(1)
         try:
@@ -124,11 +125,6 @@ class Runtime:
         dtype = str(self.dtype).removeprefix("torch.")
         how = ", compiled" * self.compile + ", untuned" * (not self.tuned)
         return f"{name}, {dtype}{how}, torch {torch.__version__}"
-
-
-@functools.cache
-def _openmp(name: str) -> Any:
-    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
 @functools.cache
