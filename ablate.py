@@ -26,31 +26,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import figures
-import scratch
-from chat import Chat
-from checkpoint import find_folder, load_target
-from cpu._guard import _HASHES, _edits
-from data._compare import compare, runs_of
-from data._exam import estimate
+from lab import figures
+from trainer import scratch
+from formats.chat import Chat
+from formats.checkpoint import find_folder, load_target
+from cpu.guard import _HASHES, _edits
+from lab.verdicts import compare, runs_of
+from trainer.exam import estimate
 from data.batches import Batches, frequent_tokens, split
 from data.prepare import Source, add_features, prepare
 from data.store import Sample
 from drafter import Drafter, spread_taps
 from errors import UserError, harmless, note, run
-from extras import Extras
-from files import check_version, json_file, lock, read_json, write_files
-from flags import COUNT, CommonFlags, _several, flag, number, parse
-from measure import tau
+from beyond.extras import Extras
+from support.files import check_version, json_file, lock, read_json, write_files
+from support.flags import COUNT, CommonFlags, list_flag, flag, number, parse
+from support.measure import tau
 from model import Target
-from optimizer import initialise, make_optimizer
-from recipe import TrainFlags, drafter_config, with_defaults
-from replay import replay
-from runs import STATE, Budget, Run
-from runtime import Runtime, World
-from scale import cross_entropy
+from trainer.optimizer import initialise, make_optimizer
+from trainer.recipe import TrainFlags, drafter_config, with_defaults
+from trainer.replay import replay
+from trainer.runs import STATE, Budget, Run
+from support.runtime import Runtime, World
+from trainer.scale import cross_entropy
 from speculative import Proposer
-from tables import _verdicts, markdown
+from lab.tables import verdict_table, markdown
 from train import DraftLoss, fit
 
 VERSION, RESULT = 1, "result.json"
@@ -109,7 +109,7 @@ class AblateFlags(CommonFlags):
     out: str = flag("out/ablations", "where results are kept", metavar="DIR")
     data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
     json: bool = flag(False, "print JSON lines")
-    compare: Sequence[str] = _several("in place of the rows, compare these drafters", "FOLDER")
+    compare: Sequence[str] = list_flag("in place of the rows, compare these drafters", "FOLDER")
     plot: str | None = flag(None, "with --compare, draw their held-out losses", metavar="FILE")
 
     def names(self) -> list[str]:
@@ -261,12 +261,12 @@ def _compare(flags: AblateFlags) -> None:
     if flags.rows:
         raise UserError("--compare and --rows were both given. Keep one.")
     rows = compare([*flags.compare], flags, None if flags.target == "scratch" else flags.target)
-    print("\n".join(map(json.dumps, rows)) if flags.json else harmless(_verdicts(rows)))
+    print("\n".join(map(json.dumps, rows)) if flags.json else harmless(verdict_table(rows)))
     for row in rows[1:] * (not flags.json):
         found = (f"{what} ({values})" for what, values in row["differs"].items())
         print(harmless(f"{row['drafter']} differs in: {'; '.join(found) or 'nothing recorded'}"))
     if flags.plot:
-        figures._draw_curves({name: runs_of(name) for name in flags.compare}, Path(flags.plot))
+        figures.draw_curves({name: runs_of(name) for name in flags.compare}, Path(flags.plot))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -17,34 +17,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flags import BenchFlags, _parse_early, parse
+from support.flags import BenchFlags, parse_early, parse
 
 if __name__ == "__main__":
-    _parse_early(BenchFlags, __doc__)  # so that --help does not wait for torch
+    parse_early(BenchFlags, __doc__)  # so that --help does not wait for torch
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from baselines.small_model import SmallModel
-from calibrate import time_jobs
-from chat import Prompt
-from checkpoint import _fitted_config, find_folder, load_drafter
-from cpu._round import FusedDecoder
+from beyond.calibrate import time_jobs
+from formats.chat import Prompt
+from formats.checkpoint import fitted_config, find_folder, load_drafter
+from cpu.round import FusedDecoder
 from data.benchmarks import load_prompts
 from drafter import Drafter
-from engine import PROPOSERS, Engine, _choose, warm_up
+from beyond.engine import PROPOSERS, Engine, choose_decoder, warm_up
 from errors import UserError, harmless, note, run
-from extras import Extras
-from kernel import Prefetching, _Packed, in_huge_pages
-from locate import Setup, trained_drafters
-from measure import Result, measure, repetition, speed, tau
+from beyond.extras import Extras
+from cpu.kernel import Prefetching, Packed, in_huge_pages
+from formats.locate import Setup, trained_drafters
+from support.measure import Result, measure, repetition, speed, tau
 from model import TargetConfig, causal
-from packing import Single
-from peers import Method, Peers, installed
-from runtime import Runtime
+from cpu.packing import Single
+from lab.peers import Method, Peers, installed
+from support.runtime import Runtime
 from speculative import BaseProposer, Decoder, Draft, Round
-from tables import print_tables
+from lab.tables import print_tables
 
 PROMPTS = (  # model-written
     "Write a Python function that checks whether a number is prime.",
@@ -131,7 +131,7 @@ def our_decoders(engine: Engine, flags: BenchFlags) -> dict[str, Callable[[], De
         }
         for name in TREES:
             ways[name] = partial(lambda n, e: e.default(size=n), int(name.removeprefix("tree-")))
-    choose = partial(_choose, engine, paper=flags.paper, size=flags.tree_size, ways=ways)
+    choose = partial(choose_decoder, engine, paper=flags.paper, size=flags.tree_size, ways=ways)
     decoders: dict[str, Callable[[], Decoder]] = {name: partial(choose, name) for name in ways}
     return decoders | {"plain": partial(choose, "plain", size=None)}  # it comes unasked
 
@@ -146,7 +146,7 @@ def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, R
             raise UserError("the dflash package cannot run DFlare. Give a DFlash --dflash-drafter.")
     elif setup.drafter and isinstance(engine.drafter, Drafter) and not engine.drafter.config.flare:
         backbones = [setup.drafter]
-    values = vars(_fitted_config(backbones[0], config)) if backbones else {}
+    values = vars(fitted_config(backbones[0], config)) if backbones else {}
     if values.get("shifted") or values.get("markov_rank") or values.get("bare_table"):
         backbones = []  # the package would take DSpark, or the speculators format, for DFlash
 
@@ -238,7 +238,7 @@ def summary(
     }
 
 
-def _take_turns(
+def take_turns(
     runners: dict[str, Runner], title: str, prompts: list[list[int]], setup: Setup, engine: Engine,
     count: int, seed: int = 0,
 ) -> list[dict[str, Any]]:  # fmt: skip
@@ -267,7 +267,7 @@ def _streamed(engine: Engine) -> int:
         if isinstance(module, Prefetching):
             screened = screens and module is engine.target.lm_head
             total += module.packed.numel() if screened else module.packed.nbytes
-        elif isinstance(module, _Packed):
+        elif isinstance(module, Packed):
             total += module.unpack().numel() * (4 if isinstance(module, Single) else 2)
         elif isinstance(module, torch.nn.Linear):
             total += module.weight.nbytes
@@ -300,9 +300,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     runners = make_runners(setup, engine, flags)
 
     for title, prompts in sets.items():
-        with engine.runtime._threads_for(engine.target.config):
+        with engine.runtime.threads_for(engine.target.config):
             count, about = flags.max_new_tokens, {"set": title, "runtime": str(engine.runtime)}
-            rows = _take_turns(runners, title, prompts, setup, engine, count, flags.seed)
+            rows = take_turns(runners, title, prompts, setup, engine, count, flags.seed)
         if type(engine.target.config) is TargetConfig:  # of others, we cannot tell what is read
             bandwidth, used = _bandwidth(engine), _streamed(engine) * rows[0]["tokens_per_second"]
             rows[0] |= {"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_share": used / bandwidth}

@@ -97,14 +97,14 @@ class InjectedAttention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         H, h, g, d = config.width, config.heads, config.kv_heads, config.head_dim
-        self.flare, self.head_dim = config.parts.own_kv, d
+        self.own_kv, self.head_dim = config.parts.own_kv, d
         self.q_proj = nn.Linear(H, h * d, bias=False)
         self.k_proj = nn.Linear(H, g * d, bias=False)
         self.v_proj = nn.Linear(H, g * d, bias=False)
         self.o_proj = nn.Linear(h * d, H, bias=False)
         self.q_norm = nn.RMSNorm(d, config.norm_eps)
         self.k_norm = nn.RMSNorm(d, config.norm_eps)
-        if self.flare:  # DFlare gives z its own W_k and W_v
+        if self.own_kv:  # DFlare gives z its own W_k and W_v
             self.k_proj_target = nn.Linear(H, g * d, bias=False)
             self.v_proj_target = nn.Linear(H, g * d, bias=False)
 
@@ -115,8 +115,8 @@ class InjectedAttention(nn.Module):
 
     def inject(self, z: Tensor, rotate: Rotary) -> KeysValues:
         """The context's keys and values. They do not depend on the block, so they are cached."""
-        k = self.heads(self.k_proj_target if self.flare else self.k_proj, z)
-        v = self.heads(self.v_proj_target if self.flare else self.v_proj, z)
+        k = self.heads(self.k_proj_target if self.own_kv else self.k_proj, z)
+        v = self.heads(self.v_proj_target if self.own_kv else self.v_proj, z)
         return rotate(self.k_norm(k)), v
 
     def forward(self, u: Tensor, context: KeysValues, rotate: Rotary, attend: Attend) -> Tensor:

@@ -1,5 +1,6 @@
 """How the commands fail: one line that names the cause and the fix, and a non-zero exit."""
 
+import functools
 import io
 import os
 import re
@@ -10,13 +11,13 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-_NO_MEMORY = "(can't allocate|not enough|out of) memory"  # as torch says it
-_ALIASES: dict[str, str] = {}  # links in our cache, and the user's files that they stand for
+NO_MEMORY = "(can't allocate|not enough|out of) memory"  # as torch says it
+ALIASES: dict[str, str] = {}  # links in our cache, and the user's files that they stand for
 
 
 def _as_given(text: object) -> object:
-    for link in sorted(_ALIASES, key=len, reverse=True) if isinstance(text, str) else ():
-        text = str(text).replace(link, _ALIASES[link])
+    for link in sorted(ALIASES, key=len, reverse=True) if isinstance(text, str) else ():
+        text = str(text).replace(link, ALIASES[link])
     return text
 
 
@@ -38,6 +39,9 @@ def note(message: str) -> None:
         tqdm.write(harmless(message), file=sys.stderr)
 
 
+note_once = functools.cache(note)
+
+
 def command(name: str) -> str:
     """How the user types one of our commands: a script in a clone, or the installed package."""
     return f"nanodflash {name}" if __package__ else f"python {name}.py"
@@ -48,7 +52,7 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def _deferred_interrupt() -> Iterator[list[int]]:
+def deferred_interrupt() -> Iterator[list[int]]:
     """The first Ctrl-C only fills the list, so that work can end tidily. A second one raises."""
 
     def defer(number: int, frame: object) -> None:
@@ -64,7 +68,7 @@ def _deferred_interrupt() -> Iterator[list[int]]:
 
 
 @contextmanager
-def _when_out_of_memory(advice: str) -> Iterator[None]:
+def when_out_of_memory(advice: str) -> Iterator[None]:
     """Names the flags that help a command, for `run` to print."""
     try:
         yield
@@ -98,7 +102,7 @@ def run(main: Callable[[], object]) -> None:
         where = f"{error.filename}: " if error.filename else ""
         message = f"{where}{error.strerror or first_line(error)}. Check the path, rights and space."
     except (MemoryError, RuntimeError) as error:
-        full = re.search(_NO_MEMORY, str(error))
+        full = re.search(NO_MEMORY, str(error))
         if not (full or isinstance(error, MemoryError)):
             raise
         message = f"out of memory. {vars(error).get('advice', less)}"

@@ -14,6 +14,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +35,7 @@ class StackConfig:
     context: int  # the longest text, in tokens
     norm_eps: float = 1e-6
     rope_theta: float = 1e6
-    rope_scaling: "Llama3Scaling | YarnScaling | None" = None  # at the end of this file
+    rope_scaling: Any = None  # how RoPE is stretched over a longer text, if it is: formats/rope.py
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,46 +239,3 @@ def causal(start: int, end: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The positions and mask of the tokens start … end - 1 of an ordinary text."""
     keys = torch.arange(end, device=device)
     return keys[start:], keys <= keys[start:, None]
-
-
-# Two ways to stretch RoPE over a longer text. The papers' method does not depend on them.
-
-
-@dataclass(frozen=True)
-class Llama3Scaling:
-    """Llama 3.1's long-context RoPE: slow rotations are slowed further, fast ones are kept."""
-
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: float
-    attention_factor = 1.0
-
-    def stretch(self, frequencies: Tensor) -> Tensor:
-        turns = frequencies * self.original_max_position_embeddings / (2 * math.pi)
-        low, high = self.low_freq_factor, self.high_freq_factor
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        return frequencies * (kept + (1 - kept) / self.factor)
-
-
-@dataclass(frozen=True)
-class YarnScaling:
-    """YaRN (arXiv 2309.00071): much the same, and with queries and keys scaled up."""
-
-    factor: float
-    beta_slow: float
-    beta_fast: float
-    original_max_position_embeddings: float
-    attention_factor: float
-    rope_theta: float
-
-    def stretch(self, frequencies: Tensor) -> Tensor:
-        def place(turns: float) -> float:  # of the frequency that turns so often in the old context
-            period = self.original_max_position_embeddings / (2 * math.pi * turns)
-            return len(frequencies) * math.log(period, self.rope_theta)
-
-        low = max(math.floor(place(self.beta_fast)), 0)
-        high = min(math.ceil(place(self.beta_slow)), 2 * len(frequencies) - 1)
-        places = torch.arange(len(frequencies), device=frequencies.device)
-        slowed = ((places - low) / (high - low or 0.001)).clamp(0, 1)
-        return frequencies * (1 - slowed + slowed / self.factor)

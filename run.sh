@@ -5,6 +5,7 @@
 #   ./run.sh demo [train.py's flags]      trains a DFlare drafter, and samples with it
 #   ./run.sh test [pytest's flags]        runs the tests, in two processes
 #   ./run.sh bench [heading]              measures docs/benchmarks.md anew, or one section of it
+#   ./run.sh seal                         declares the source released, once the C matches it
 #   ./run.sh tools                        only installs the test, lint and build tools
 #
 # PYTHON names the interpreter (3.11 or later). TORCH names the torch to install, by default the
@@ -75,6 +76,7 @@ bench)  # the page is the script. It runs aside, where no drafter of the user's 
     cd .venv/benchmarks
     rm -rf out ./*.jsonl
     ln -sf "$root"/*.py .
+    for init in "$root"/*/__init__.py; do ln -sf "${init%/*}" .; done
     # The sh blocks of the set-up and of the chosen sections. Each one's records are kept at once.
     awk -v heading="${1:-}" '
         /^## / { chosen = /Set-up/ || index($0, " " heading); found += chosen && !/Set-up/ }
@@ -87,15 +89,19 @@ bench)  # the page is the script. It runs aside, where no drafter of the user's 
     }
     PATH=$root/.venv/bin:$PATH sh -eux page.sh "$root/docs/runs" || failed=$?
     cd "$root"
-    "$venv" tables.py
-    "$venv" figures.py
+    "$venv" -m lab.tables
+    "$venv" -m lab.figures
     exit "${failed:-0}"
+    ;;
+seal)
+    [ -x "$venv" ] || set_up run
+    "$venv" -m support.release
     ;;
 tools)
     set_up dev
     ;;
 *)
-    echo "error: say what to run: ./run.sh sample, demo, test or bench" >&2
+    echo "error: say what to run: ./run.sh sample, demo, test, bench or seal" >&2
     exit 2
     ;;
 esac

@@ -72,7 +72,7 @@ class Sampler:
         best, chosen = logits.max(-1)
         return chosen.where(best.abs() < math.inf, -1)
 
-    def _probabilities(self, logits: Tensor) -> Tensor:
+    def probabilities(self, logits: Tensor) -> Tensor:
         """The distribution itself, after top-k and top-p, for `speculative.speculate`."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         best, tokens = logits.max(1, keepdim=True)

@@ -75,7 +75,7 @@ def speculate(
     def chances(hidden: Tensor) -> Tensor:
         """softmax(logits / temperature), after top-k and top-p. At 0, the best token has all."""
         logits = target.lm_head(hidden.to(target.norm.weight))
-        return Sampler(temperature, top_k, top_p)._probabilities(logits)
+        return Sampler(temperature, top_k, top_p).probabilities(logits)
 
     def draw(p: Tensor) -> list[int]:
         """A token for each row, in proportion to its entries."""
@@ -179,8 +179,6 @@ def chain(tokens: Tensor, finite: Tensor | None = None) -> Draft:
 class Proposer(BaseProposer):
     """The papers' proposal: the drafter's most likely token for each slot of one block."""
 
-    window = 0  # beyond the papers (extras.py): the most context that it sees, or 0 for all
-
     def __init__(self, target: Target, drafter: Drafter) -> None:
         self.target, self.drafter = target, drafter
         self.size, self.taps = drafter.config.block, drafter.config.taps
@@ -193,15 +191,15 @@ class Proposer(BaseProposer):
         for layer, (k, v) in enumerate(self.drafter.inject(features, positions)):
             self.cache.write(layer, positions, k, v)
 
+    def mask(self, length: Tensor, keys: Tensor) -> Tensor:
+        return block_mask(length[None], keys.shape[0], self.drafter.config.block)
+
     def fill_block(self, text: Tensor, length: Tensor, keys: Tensor) -> Tensor:
         """The drafter's hidden states (B - 1, H). The block's own keys and values are not kept."""
         config, S = self.drafter.config, keys.shape[0]
         position = length[None]  # (1, 1): one text, one block
         context = [self.cache.read(layer, S) for layer in range(config.layers)]
-        mask = block_mask(position, S, config.block)
-        if self.window:
-            mask[..., :S] &= keys >= length - self.window
-        attend = Mask(config, mask, self.drafter.norm.weight.dtype)
+        attend = Mask(config, self.mask(length, keys), self.drafter.norm.weight.dtype)
         hidden = self.drafter(self.target, text[position], position, context, attend)
         return hidden[0, 0]  # of (1, 1, B - 1, H)
 
@@ -335,8 +333,8 @@ class Decoder:
     def rounds(self, length: int) -> Iterator[Round]:
         """Rounds without end, after a prefill of `length` tokens.
 
-        Beyond the papers, a proposer may skip rounds that would not pay (pace.py). The features of
-        those plain steps wait in `unseen`, and enter its context together before its next draft.
+        Beyond the papers, a proposer may skip rounds that would not pay (beyond/pace.py). The
+        features of those plain steps wait in `unseen`, and enter its context before its next draft.
         """
         last = None
         unseen: list[Tensor] = []
@@ -356,6 +354,13 @@ class Decoder:
             length += len(last.tokens)
             self.known = length - len(unseen) * bool(self.taps)
             yield last
+
+    def read_again(self, length: int) -> Round:
+        """After logits that were NaN, which passes any mask: it may be a draft's, or stale."""
+        for cache in (self.cache, getattr(self.proposer, "cache", self.cache)):
+            for keys, values in cache.layers:
+                keys.zero_(), values.zero_()
+        return Round(self.prefill(self.text[:length].tolist()).tolist())
 
     @torch.inference_mode()
     def generate(
@@ -384,16 +389,10 @@ class Decoder:
             self.sampler.draw_until(written + self.size)  # noise for every position within reach
             if written > len(prompt):
                 gained = next(rounds)
-            elif kept:
+            else:
                 gained = Round(self.prefill(prompt, kept).tolist())
-            else:  # a subclass's `prefill` may take the prompt alone
-                gained = Round(self.prefill(prompt).tolist())
-            if -1 in gained.tokens:  # NaN passes any mask, so it may be a draft's or a stale row's
-                caches = self.cache, getattr(self.proposer, "cache", self.cache)
-                for keys, values in (layer for cache in caches for layer in cache.layers):
-                    keys.zero_(), values.zero_()
-                gained = Round(self.prefill(self.text[:written].tolist()).tolist())
-                rounds = self.rounds(written)
+            if -1 in gained.tokens:
+                gained, rounds = self.read_again(written), self.rounds(written)
             # A round may run past a stop token or the limit, and is cut there.
             stops = [i for i, t in enumerate(gained.tokens) if t in self.target.config.stop_ids]
             if stops:

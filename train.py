@@ -19,26 +19,26 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from flags import TrainFlags, _parse_early, parse
+from support.flags import TrainFlags, parse_early, parse
 
 if __name__ == "__main__":
-    _parse_early(TrainFlags, __doc__)  # so that --help does not wait for torch
+    parse_early(TrainFlags, __doc__)  # so that --help does not wait for torch
 
 import torch
 from torch import Tensor, nn
 
 import job
-from checkpoint import load_target
+from formats.checkpoint import load_target
 from data.batches import Batch, draw_anchors
-from data.forecast import forecast
+from trainer.forecast import forecast
 from drafter import Drafter, block_mask
-from errors import _when_out_of_memory, run
-from extras import Extras, _head_losses
+from errors import when_out_of_memory, run
+from beyond.extras import Extras, _head_losses
 from model import Mask, Target, causal
-from optimizer import make_optimizer
-from runs import Run
-from runtime import Runtime
-from scale import block_attention, cross_entropy, loss_and_hits
+from trainer.optimizer import make_optimizer
+from trainer.runs import Run
+from support.runtime import Runtime
+from trainer.scale import block_attention, cross_entropy, loss_and_hits
 
 WARM_UP, CLIP = 0.04, 1.0  # DFlash A.1
 
@@ -210,7 +210,7 @@ def fit(
         optimizer.step()
 
 
-@_when_out_of_memory("Lower --micro-batch, --anchors, --layers or --length, or narrow --dtype.")
+@when_out_of_memory("Lower --micro-batch, --anchors, --layers or --length, or narrow --dtype.")
 def main(argv: Sequence[str] | None = None) -> None:
     plan = job.Plan(parse(TrainFlags, __doc__, argv))  # checks the flags, and claims the folder
     if pretraining := job.pretraining(plan):  # only for --target scratch, and only once

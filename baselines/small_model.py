@@ -8,7 +8,7 @@ the target's features.
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from baselines.stepwise import StepConfig, StepDrafter
 from model import Cache, Target
@@ -24,6 +24,10 @@ class SmallModel(StepDrafter):
         self.model, self.config = model, StepConfig(**vars(model.config), block=BLOCK)
         shared = min(target_vocab_size, self.config.vocab_size)  # either may have spare rows
         self.vocabulary = torch.arange(shared, device=model.norm.weight.device)
+
+    @property
+    def norm(self) -> nn.Module:
+        return self.model.norm
 
     def forward(
         self, target: Target, tokens: Tensor, states: Tensor, at: Tensor, mask: Tensor, cache: Cache

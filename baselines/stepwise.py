@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from model import Cache, Target, TargetConfig, causal
 from speculative import PREFILL_CHUNK, Draft, Proposer, chain
-from trees import Candidates, TreeProposer
+from beyond.trees import Candidates, TreeProposer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,10 @@ class StepDrafter(nn.Module):
     # Both are fitted on held-out text.
     blur = 0.8  # the target's choice is taken to follow softmax(logits / blur),
     trust = 1.0  # and lookup gets this much of the share that it has beside DFlash
+
+    @property
+    def proposers(self) -> tuple[type, type]:
+        return StepChain, StepTree
 
     def fuse(self, features: Tensor) -> Tensor:
         """From the target's taps (…, T, H), the state that the next position starts with."""
@@ -55,7 +59,7 @@ class StepChain(Proposer):
     width = 1
 
     def allocate(self, capacity: int) -> None:
-        config, like = self.drafter.config, next(self.drafter.parameters())
+        config, like = self.drafter.config, self.drafter.norm.weight
         self.cache = Cache(config, capacity + self.width * (self.size + config.block), like)
         self.states = like.new_zeros(1, capacity + 1, config.width * bool(self.taps))
         self.read = 0  # how many rows of the cache are the text's

@@ -4,10 +4,10 @@
 //      └────────────────────────────────────────────┘  └──────────────────────────────────────┘
 //
 // Each box is a function, and the four matrices go through kernel.c's matmul. `forward`, at the
-// end, is the diagram. Nothing is checked here: fused.py does that. Shapes are model.py's, and
+// end, is the diagram. Nothing is checked here: layers.py does that. Shapes are model.py's, and
 // M = b·N. A token's numbers do not depend on which other tokens share its pass.
 
-#include "../kernel.c"
+#include "kernel.c"
 
 typedef struct { const float *gain; float eps; } Norm;
 

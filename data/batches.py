@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from data.generate import _padded_features, compute_features
+from data.generate import batch_features, compute_features
 from data.store import Sample, layer_path
 from model import Target
 
@@ -97,7 +97,7 @@ class Batches:
         stored = any(layer_path(sample.shard, self.taps[0]).exists() for sample in samples)
         if stored or type(self).features is not Batches.features:
             return pad_sequence([self.features(sample) for sample in samples], batch_first=True)
-        return _padded_features(self.target, tokens, self.taps)
+        return batch_features(self.target, tokens, self.taps)
 
     def features(self, sample: Sample) -> Tensor:
         if (stored := sample.features(self.taps)) is not None:

@@ -6,11 +6,12 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
-from chat import Prompt
-from data.prompts import read_prompts, read_rows, read_stdin, to_prompt
+from formats.chat import Prompt
+from data.prompts import to_prompt
+from data.readers import read_prompts, read_rows
 from errors import UserError, first_line, note
-from files import cache_folder, write_files
-from flags import SampleFlags, _each
+from support.files import cache_folder, write_files
+from support.flags import SampleFlags, each
 
 SITE = "https://raw.githubusercontent.com/"
 MAX_BYTES = 2**24
@@ -81,15 +82,3 @@ def load_prompts(name: str, key: str | None = None, skip_empty: bool = False) ->
     return [to_prompt(row, where) for row, where in rows if not ids or row["task_id"] in ids]
 
 
-def read_input(flags: SampleFlags) -> list[Prompt]:
-    """The prompts that sample.py was given."""
-    if flags.prompt is not None and flags.prompts is not None:
-        raise UserError("--prompt and --prompts were both given. Keep one.")
-    given = flags.prompt is not None or flags.prompts is not None
-    if flags.chat and (given or flags.num_samples > 1):
-        raise UserError("--chat reads stdin. Drop --prompt, --prompts and --num-samples.")
-    if flags.chat:
-        return []
-    if flags.prompts is not None:
-        return [p for name in _each(flags.prompts) for p in load_prompts(name, flags.prompt_key)]
-    return [to_prompt(text, "the prompt") for text in _each(flags.prompt)] or [read_stdin()]

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from chat import Chat
-from data.openings import _words, draw_opening
+from formats.chat import Chat
+from data.openings import common_words, draw_opening
 from model import Cache, Target, causal
 from sampler import on_host
 
@@ -59,7 +59,7 @@ def self_prompted(
     rng, encode = random.Random(index), chat.tokenizer.encode
     if chat.template:
         before, after = chat.frame()
-        opening = draw_opening(rng, _words(chat.tokenizer) if wide else ())
+        opening = draw_opening(rng, common_words(chat.tokenizer) if wide else ())
         tokens, closing, most = encode(before + opening), encode(after), PROMPT_TOKENS
     else:
         tokens, closing, most = chat.tokenizer.prefix + encode("\n"), [], BASE_PROMPT_TOKENS
@@ -149,11 +149,11 @@ def write_rows(
 
 def compute_features(target: Target, tokens: Tensor, taps: Sequence[int]) -> Tensor:
     """The features (S, T, H) of a finished text (S,), rounded as the stored ones are."""
-    return _padded_features(target, tokens[None], taps)[0]
+    return batch_features(target, tokens[None], taps)[0]
 
 
 @torch.no_grad()
-def _padded_features(target: Target, tokens: Tensor, taps: Sequence[int]) -> Tensor:
+def batch_features(target: Target, tokens: Tensor, taps: Sequence[int]) -> Tensor:
     """The same for texts (b, S), in one pass. Padding follows a text, which so never sees it."""
     device = target.norm.weight.device
     if [*taps] == [-1]:  # the embeddings need no pass

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenizer import Tokenizer
+from formats.tokenizer import Tokenizer
 
 NAMES = (
     "Ada Ben Carla Dev Emma Farid Grace Hugo Ivy Jack Kim Leo Maria Noah Olga Paul Rosa Sam Tom Zoe"
@@ -25,7 +25,7 @@ def read_openings(wide: bool = False) -> dict[str, float]:
 
 
 @functools.lru_cache(maxsize=1)
-def _words(tokenizer: Tokenizer) -> list[str]:
+def common_words(tokenizer: Tokenizer) -> list[str]:
     """The first 10,000 long words of its vocabulary: in a BPE, the commonest."""
     pieces = (piece for _, piece in sorted(tokenizer.pieces.items()))
     words = [p[1:].decode() for p in pieces if re.fullmatch(rb" [A-Za-z][a-z]{4,}", p)]

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from chat import Chat, Prompt
-from cpu._guard import _edits
+from formats.chat import Chat, Prompt
+from cpu.guard import _edits
 from data.generate import Row, compute_features, self_prompted, write_rows
 from data.openings import read_openings
 from data.store import VERSION, Shard, feature_files, layer_path, read_shards, write_shard
 from errors import UserError, note
-from files import _remove_orphans, cache_folder, read_tensors, write_files
+from support.files import remove_orphans, cache_folder, read_tensors, write_files
 from model import Target
-from runtime import World
-from tokenizer import _vocabulary_files
-from weights import _weight_files
+from support.runtime import World
+from formats.tokenizer import vocabulary_files
+from formats.weights import weight_files
 
 BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 FIRST_BATCH = 8  # under a time limit, a small batch goes first, to learn the speed
@@ -33,7 +33,7 @@ CPU_BATCH, GPU_BATCH = 128, 1024
 CPU_BATCH_BYTES = 3 * 2**30  # for a batch's cache and features; a GPU gives half its free memory
 
 
-def _file_hash(path: Path) -> bytes:
+def file_hash(path: Path) -> bytes:
     return _hash_once(path.absolute(), path.stat().st_ino, path.stat().st_mtime_ns)
 
 
@@ -80,8 +80,8 @@ class Source:
     def identity(self) -> bytes:
         """The hashes of the target's weights and tokenizer."""
         folder = self.chat.folder
-        paths = _weight_files(folder) + _vocabulary_files(folder) + sorted(folder.glob("adapter_*"))
-        return b"".join(map(_file_hash, paths))
+        paths = weight_files(folder) + vocabulary_files(folder) + sorted(folder.glob("adapter_*"))
+        return b"".join(map(file_hash, paths))
 
     def finished(self, shard: Shard, start: int) -> bool:
         """Whether no deadline cut its responses short. If one did, no other run uses it."""
@@ -157,7 +157,7 @@ def prepare(
     """
     samples = min(samples, len(source.prompts)) if source.prompts else samples
     folder.mkdir(parents=True, exist_ok=True)
-    _remove_orphans(folder)
+    remove_orphans(folder)
     shards = read_shards(folder, 0, source.finished)
     count, spent = count_samples(shards), sum(shard.seconds for shard in shards)
     if count and not folder.is_relative_to(cache_folder()):

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from errors import UserError
-from files import Writer, _read_notes, check_version, open_tensors, tensor_file, write_files
+from support.files import Writer, read_notes, check_version, open_tensors, tensor_file, write_files
 
 VERSION = 1
 
@@ -71,7 +71,7 @@ def layer_path(shard: Path, layer: int) -> Path:
 
 def read_shard(path: Path) -> Shard:
     with _opened(path) as file:
-        notes, tokens = _read_notes(file, path), file.get_tensor("data")
+        notes, tokens = read_notes(file, path), file.get_tensor("data")
     check_version(notes.get("version"), VERSION, path)
     samples, start = [], 0
     with contextlib.suppress(LookupError, TypeError, ValueError):
@@ -90,12 +90,12 @@ def _digest(tokens: Tensor) -> str:
     return hashlib.sha256(tokens.numpy().tobytes()).hexdigest()[:8]
 
 
-def _check_features(shards: list[Shard], taps: Sequence[int]) -> None:
+def check_features(shards: list[Shard], taps: Sequence[int]) -> None:
     """For a resumed run. Features that are computed again round otherwise than those that were
     stored as the text was written, and the run would not be the unbroken one."""
     for shard in shards:
         with _opened(shard.path) as file:
-            stored = _read_notes(file, shard.path).get("taps", [])
+            stored = read_notes(file, shard.path).get("taps", [])
         for tap in (tap for tap in taps if tap in stored):
             with _opened(layer_path(shard.path, tap)):
                 pass

@@ -12,11 +12,11 @@ from helpers import REFERENCE
 
 import ablate
 import bench
-import calibrate
-import held_out
+from beyond import calibrate
+from beyond import held_out
 import sample
 import train
-from checkpoint import DEFAULT_TARGET, find_folder
+from formats.checkpoint import DEFAULT_TARGET, find_folder
 from data import _exam
 from errors import UserError, run
 

@@ -22,9 +22,9 @@ import model
 import speculative
 from data.batches import Batch
 from drafter import Drafter, DrafterConfig
-from engine import Engine
-from extras import Extras
-from runtime import Runtime
+from beyond.engine import Engine
+from beyond.extras import Extras
+from support.runtime import Runtime
 from sampler import Sampler
 from train import DraftLoss
 

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 from baselines.eagle3 import Eagle3, eagle_config
-from checkpoint import load_drafter, load_target
+from formats.checkpoint import load_drafter, load_target
 from drafter import Drafter, DrafterConfig
-from extras import Extras
+from beyond.extras import Extras
 from model import StackConfig, Target, TargetConfig, causal
-from runs import Run
-from runtime import Runtime
+from trainer.runs import Run
+from support.runtime import Runtime
 from speculative import Draft, Proposer
 
 ROOT = Path(__file__).parent.parent

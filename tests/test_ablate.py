@@ -16,13 +16,13 @@ from helpers import (
 import ablate
 from ablate import ROWS, AblateFlags, Experiment, summary
 from drafter import Drafter
-from measure import measure
-from recipe import drafter_config
-from replay import replay
-from runs import Run
+from support.measure import measure
+from trainer.recipe import drafter_config
+from trainer.replay import replay
+from trainer.runs import Run
 from speculative import Decoder, Proposer
 from train import slot_weights
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 SMALL = {"target": str(REFERENCE / "target"), "samples": 4, "held_out": 1, "steps": 3, "seeds": 2}
 FLAGS = [word for name, value in SMALL.items() for word in ("--" + name.replace("_", "-"), value)]

@@ -12,17 +12,17 @@ from torch import nn
 
 import bench
 import job
-import packing
-from checkpoint import BUNDLED, Origin, drafter_files, load_drafter, load_target, target_files
-from engine import PROPOSERS, Engine
+from cpu import packing
+from formats.checkpoint import BUNDLED, Origin, drafter_files, load_drafter, load_target, target_files
+from beyond.engine import PROPOSERS, Engine
 from errors import UserError
-from files import write_files
-from flags import BenchFlags, TrainFlags, parse
-from pace import Costs
+from support.files import write_files
+from support.flags import BenchFlags, TrainFlags, parse
+from beyond.pace import Costs
 from sample import load
 from sampler import Sampler
 from speculative import Proposer
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 CASE = recorded()[0]
 PROMPT = CASE["prompt"]

@@ -30,18 +30,18 @@ from helpers import (
 )
 
 import model
-import packing
+from cpu import packing
 from baselines import compare
 from baselines.eagle3 import EagleLoss, eagle_config, new_eagle
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepTree
-from checkpoint import Origin, _eagle_files, _load_eagle, load_target, target_files
+from formats.checkpoint import Origin, eagle_files, _load_eagle, load_target, target_files
 from data.batches import Batch
-from engine import Engine
-from files import write_files
-from locate import trained_drafters
-from optimizer import make_optimizer
-from pace import Costs, Pacer
+from beyond.engine import Engine
+from support.files import write_files
+from formats.locate import trained_drafters
+from trainer.optimizer import make_optimizer
+from beyond.pace import Costs, Pacer
 from sample import load
 from sampler import Sampler
 from speculative import Decoder
@@ -63,7 +63,7 @@ def small():
 @pytest.fixture
 def eagle():
     target = load_target(TARGET, CPU)
-    files = _eagle_files(tiny_eagle(target), Origin(str(TARGET)), torch.bfloat16)
+    files = eagle_files(tiny_eagle(target), Origin(str(TARGET)), torch.bfloat16)
     write_files(Path("eagle"), files)
     return "eagle"
 
@@ -232,7 +232,7 @@ def test_an_overfitted_sequence_is_accepted_whole():
         optimizer.zero_grad()
         loss(batch, torch.zeros(()))[0].backward()
         optimizer.step()
-    write_files(Path("saved"), _eagle_files(drafter, Origin("t"), torch.float32))
+    write_files(Path("saved"), eagle_files(drafter, Origin("t"), torch.float32))
     saved = _load_eagle(Path("saved"), target.config, target.norm.weight)
     rounds = list(Decoder(target, StepChain(target, saved)).generate(PROMPT, 17))
     assert [len(gained.tokens) for gained in rounds] == [1, 4, 4, 4, 4] and len(set(text)) > 8
@@ -249,7 +249,7 @@ def test_angelslim_reads_our_files_and_gives_our_logits(monkeypatch):
     ]
     drafter = tiny_eagle(target := tiny_target(16, torch.float32, layers=12))
     drafter.scales = torch.tensor([[0.5], [0.25], [2.0]])
-    write_files(Path("saved"), _eagle_files(drafter, Origin("t"), torch.float32))
+    write_files(Path("saved"), eagle_files(drafter, Origin("t"), torch.float32))
     config = {"pad_token_id": None, "rope_scaling": None, "pretraining_tp": 1}
     config |= json.loads(Path("saved/config.json").read_bytes())
     theirs = importlib.import_module("oracle.llama3_eagle3").Llama3Eagle3Drafter(

@@ -13,9 +13,9 @@ import torch
 import transformers
 from helpers import REFERENCE, ROOT, edit_json, json_lines, recorded
 
-import packing
+from cpu import packing
 from model import Target
-from pace import Costs
+from beyond.pace import Costs
 from sample import load
 from sampler import Sampler
 

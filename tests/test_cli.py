@@ -28,12 +28,12 @@ from helpers import (
 )
 
 import bench
-import calibrate
+from beyond import calibrate
 import speculative
-from checkpoint import load_target
+from formats.checkpoint import load_target
 from sample import GREEN, Printer
 from speculative import Round
-from tokenizer import Tokenizer
+from formats.tokenizer import Tokenizer
 
 TARGET = ("--target", REFERENCE / "target")
 BOTH = (*TARGET, "--drafter", REFERENCE / "dflare")

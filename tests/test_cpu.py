@@ -14,20 +14,20 @@ import pytest
 import torch
 from helpers import CPU, ROOT, forward, greedy, needs_gcc, tokens
 
-import calibrate
-import kernel
-import lookup
+from beyond import calibrate
+from cpu import kernel
+from beyond import lookup
 import model
-import packing
+from cpu import packing
 from cpu import _round, fused, noise, search
 from cpu.search import FusedProposer
 from drafter import Drafter, DrafterConfig
-from extras import Extras
+from beyond.extras import Extras
 from model import Cache, Llama3Scaling, Target, TargetConfig, causal
-from pace import Costs, Pacer
+from beyond.pace import Costs, Pacer
 from sampler import Sampler
 from speculative import Decoder, Proposer, ancestry
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 pytestmark = needs_gcc
 
@@ -347,7 +347,7 @@ def test_waiting_threads_sleep_even_if_torch_was_imported_first():
     """By the count of times that they give up their cores, which spinning threads do not."""
     program = """
 import resource, sys, time, torch
-from runtime import Runtime
+from support.runtime import Runtime
 torch.set_num_threads(2)
 Runtime.choose("cpu", threads=2)
 time.sleep(0.2)

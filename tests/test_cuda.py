@@ -13,11 +13,11 @@ from helpers import (
     tokens,
 )
 
-import scale
+from trainer import scale
 from drafter import block_mask
-from engine import Engine
+from beyond.engine import Engine
 from model import Mask
-from runtime import Runtime
+from support.runtime import Runtime
 from sampler import Sampler
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")

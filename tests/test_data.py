@@ -19,14 +19,14 @@ from helpers import (
 )
 from safetensors.torch import save_file
 
-from chat import Chat, Prompt
-from checkpoint import load_target
+from formats.chat import Chat, Prompt
+from formats.checkpoint import load_target
 from data import prepare as preparing
 from data.batches import Batches
 from data.prepare import Source, prepare
 from data.store import read_shards
-from files import read_json
-from runtime import World
+from support.files import read_json
+from support.runtime import World
 
 
 def source(prompts=None, folder=REFERENCE / "target", **chat):

@@ -12,15 +12,15 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, json_lines
 
-import tables
+from lab import tables
 from ablate import AblateFlags
-from baselines.compare import CompareFlags
+from lab.race import CompareFlags
 from bench import BenchFlags
-from cli import ROOMS
-from figures import FigureFlags
-from flags import parse
-from gpu_check import CheckFlags
-from recipe import TrainFlags
+from support.package import ROOMS
+from lab.figures import FigureFlags
+from support.flags import parse
+from lab.gpu_check import CheckFlags
+from trainer.recipe import TrainFlags
 from sample import SampleFlags
 
 PAGES = {

@@ -37,20 +37,20 @@ from test_folders import CASE, EMBED, TURNS, add_adapter, answer, same_ids, same
 
 import drafter
 import job
-import kernel
-import packing
-from chat import Chat, Prompt
-from checkpoint import DEFAULT_TARGET, _load_any, find_folder, read_origin
-from configs import _recommended, read_target_config
+from cpu import kernel
+from cpu import packing
+from formats.chat import Chat, Prompt
+from formats.checkpoint import DEFAULT_TARGET, load_drafter_, find_folder, read_origin
+from formats.configs import recommended, read_target_config
 from data import prepare
 from data.benchmarks import load_prompts
 from errors import UserError, run
-from flags import TrainFlags, parse
-from locate import find_drafter
-from runtime import Runtime
+from support.flags import TrainFlags, parse
+from formats.locate import find_drafter
+from support.runtime import Runtime
 from sample import load
 from speculative import Decoder
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 TALK = [say("user", "Is it far?"), say("assistant", "A mile."), say("user", "By bus?")]
 EAGLE, TAPS = ROOT / "tests/released/e1ab0c2/run/eagle3", "eagle_aux_hidden_state_layer_ids"
@@ -181,7 +181,7 @@ def eagle(change=lambda tensors: tensors, **config):
     stored |= {"d2t": torch.zeros(512).long(), "t2d": torch.ones(512) > 0}
     save_file(change(stored), "eagle/model.safetensors")
     edit_json(Path("eagle/config.json"), **{"draft_vocab_size": 512, "nanodflash": None} | config)
-    return _load_any(Path("eagle"), read_target_config(REFERENCE / "target"), CPU)[0]
+    return load_drafter_(Path("eagle"), read_target_config(REFERENCE / "target"), CPU)[0]
 
 
 def test_eagle3_as_its_trainers_publish_it(cli):
@@ -396,7 +396,7 @@ def test_the_sandbox_allows_what_transformers_does_and_no_more(target, template)
 
 def test_a_recommendation_has_transformers_top_k(target):
     edit_json(target / "generation_config.json", do_sample=True, temperature=0.5)
-    assert _recommended(target) == {"temperature": 0.5, "top_k": 50}
+    assert recommended(target) == {"temperature": 0.5, "top_k": 50}
 
 
 @needs_gcc

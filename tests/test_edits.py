@@ -17,10 +17,10 @@ import pytest
 import torch
 from helpers import REFERENCE, ROOT, needs_gcc, recorded, reference, tiny_extras
 
-import packing
-from checkpoint import BUNDLED, Origin, drafter_files
-from cli import _MODULES
-from files import write_files
+from cpu import packing
+from formats.checkpoint import BUNDLED, Origin, drafter_files
+from support.package import _MODULES
+from support.files import write_files
 
 pytestmark = needs_gcc
 PROMPT = recorded()[0]["prompt_ids"]

@@ -22,10 +22,10 @@ from helpers import (
 import speculative
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepTree
-from pace import Costs, Pacer
+from beyond.pace import Costs, Pacer
 from sampler import Sampler
 from speculative import Decoder, Proposer
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 PROMPT = [3, 1, 4, 1, 2]
 KINDS = ["chain", "tree", "tree with extras", "paced tree", "lookup"]

@@ -22,15 +22,15 @@ from helpers import (
 from torch import nn
 
 import drafter
-import figures
-import runs
+from lab import figures
+from trainer import runs
 from cpu import _guard
 from data import _exam
 from data.generate import compute_features
 from drafter import Drafter
-from files import read_json
-from measure import measure
-from replay import replay
+from support.files import read_json
+from support.measure import measure
+from trainer.replay import replay
 from sample import load
 from speculative import Proposer
 

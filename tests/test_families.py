@@ -25,11 +25,11 @@ from helpers import (
 from safetensors.torch import save_file
 from test_folders import CASE, add_adapter, same_ids, say, write
 
-from chat import Chat, Prompt
-from checkpoint import DEFAULT_TARGET, load_target
+from formats.chat import Chat, Prompt
+from formats.checkpoint import DEFAULT_TARGET, load_target
 from errors import UserError
-from flags import SampleFlags
-from locate import BUNDLED, Setup
+from support.flags import SampleFlags
+from formats.locate import BUNDLED, Setup
 from model import Cache, Target, causal
 from sample import load
 from speculative import Decoder, ancestry

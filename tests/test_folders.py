@@ -12,8 +12,8 @@ import transformers
 from helpers import CPU, REFERENCE, TINY, edit_json, forward, json_lines, recorded, weights
 from safetensors.torch import save_file
 
-from chat import Chat
-from checkpoint import find_folder, load_target
+from formats.chat import Chat
+from formats.checkpoint import find_folder, load_target
 from data.benchmarks import load_prompts
 from errors import UserError
 

@@ -30,23 +30,23 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import gpu_check
+from lab import gpu_check
 import job
 import model
-import recipe
-import runtime
-from checkpoint import BUNDLED, load_drafter
-from cpu.fused import FusedTarget
+from trainer import recipe
+from support import runtime
+from formats.checkpoint import BUNDLED, load_drafter
+from cpu.layers import FusedTarget
 from data.batches import Batch
-from data.generate import _padded_features
+from data.generate import batch_features
 from drafter import Drafter, DrafterConfig, spread_taps
-from engine import Engine
+from beyond.engine import Engine
 from errors import UserError
-from extras import Extras
+from beyond.extras import Extras
 from model import Target, TargetConfig
-from optimizer import make_optimizer
-from pace import Costs
-from recipe import TrainFlags, with_defaults
+from trainer.optimizer import make_optimizer
+from beyond.pace import Costs
+from trainer.recipe import TrainFlags, with_defaults
 from sample import load
 from sampler import Sampler
 from train import DraftLoss
@@ -129,7 +129,7 @@ def test_no_operation_is_one_that_mps_lacks():
             engine.decoder(engine.tree(8, extras=None)),
         ):
             decoder.speculative_step(keys)
-        batch = Batch(ids, _padded_features(target, ids, (0, 1)), ids[:, 0], ids, keys, keys * 1.0)
+        batch = Batch(ids, batch_features(target, ids, (0, 1)), ids[:, 0], ids, keys, keys * 1.0)
         loss.requires_grad_()(batch, keys[0] * 1.0)[0].backward()
         make_optimizer(loss, 1e-3).step()
     assert len(names := {str(op)[5:].removesuffix(".default") for op in operations.seen}) > 50
@@ -194,7 +194,7 @@ def test_the_default_recipe_fits_its_card(config, gb, given, monkeypatch):
         state = [torch.zeros_like(p) for p in loss.parameters() for _ in range(1 + flags.paper)]
         ids, anchors = torch.zeros(b, S).long(), torch.zeros(b, flags.anchors).long()
         for _ in range(2):  # the second part of a batch meets the first one's gradients
-            batch = Batch(ids, _padded_features(target, ids, [0] * 9), ids[:, 0], anchors, *scored)
+            batch = Batch(ids, batch_features(target, ids, [0] * 9), ids[:, 0], anchors, *scored)
             with torch.autocast("cpu", torch.bfloat16):
                 total = loss(batch, torch.zeros(()))[0]
             total.backward()
@@ -219,7 +219,7 @@ def test_the_gpus_recipe_learns_with_one_target_pass_a_part(cli, monkeypatch):
         job, "with_defaults", lambda f, c, _, *more: with_defaults(f, c, True, *more)
     )
     monkeypatch.setattr(
-        "data.batches._padded_features", lambda *a: passes.append(len(a[1])) or _padded_features(*a)
+        "data.batches.batch_features", lambda *a: passes.append(len(a[1])) or batch_features(*a)
     )
     flags = (
         "--samples",

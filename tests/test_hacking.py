@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import REFERENCE, ROOT, json_lines
 
-from cli import _MODULES
+from support.package import _MODULES
 
 PAGE = (ROOT / "docs/hacking.md").read_text(encoding="utf-8")
 # One process for it all, since each import of torch takes seconds.

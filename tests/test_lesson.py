@@ -26,9 +26,9 @@ import sample
 import speculative
 from data.batches import Batch
 from errors import UserError
-from extras import Extras
-from flags import BenchFlags, SampleFlags, parse
-from peers import Peers
+from beyond.extras import Extras
+from support.flags import BenchFlags, SampleFlags, parse
+from lab.peers import Peers
 from sampler import Sampler
 from train import DraftLoss, train_drafter
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from helpers import HAS_COMPILER, REFERENCE, ROOT
 
-from cli import _MODULES, ROOMS, __version__, _qualified
+from support.package import _MODULES, ROOMS, __version__, _qualified
 
 
 def sources(name):

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from helpers import CPU, HAS_COMPILER, needs_gcc
 
-import kernel
-import packing
-from checkpoint import load_target
-from kernel import Prefetching
-from packing import Half, Single
+from cpu import kernel
+from cpu import packing
+from formats.checkpoint import load_target
+from cpu.kernel import Prefetching
+from cpu.packing import Half, Single
 
 X86 = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
@@ -40,10 +40,10 @@ def test_packing_changes_no_weight_and_falls_back(bits, theirs, monkeypatch):
 def test_every_float16_is_widened_exactly_and_nothing_else_is_taken_for_one(lanes):
     every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
     weight = every[every.isfinite(), None].float()
-    layer = kernel._Wide(weight, None, lanes)
+    layer = kernel.Wide(weight, None, lanes)
     assert layer.packed.dtype == torch.float16 and layer(torch.ones(1, 1)).equal(weight.T)
     for value in (2**-25, 65505, math.inf):
-        assert kernel._Wide(torch.full((1, 1), float(value)), None).packed.dtype == torch.float32
+        assert kernel.Wide(torch.full((1, 1), float(value)), None).packed.dtype == torch.float32
 
 
 @needs_gcc
@@ -56,7 +56,7 @@ def test_our_kernel_on_random_shapes_and_thread_counts(lanes, bits):
         inputs, outputs = rng.randint(1, 200), rng.randint(1, 160)
         weight, bias = torch.randn(outputs, inputs).to(bits).float(), torch.randn(outputs)
         x = torch.randn(inputs, rows).T  # not contiguous
-        layer = (Prefetching if bits == torch.bfloat16 else kernel._Wide)(weight, bias, lanes)
+        layer = (Prefetching if bits == torch.bfloat16 else kernel.Wide)(weight, bias, lanes)
         expected = F.linear(x.double(), weight.double(), bias.double()).float()
         torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=1e-5)
         assert layer(x[-1:]).equal(layer(x)[-1:])  # a row rounds the same alone as among others

@@ -13,7 +13,7 @@ from helpers import SHARED
 from data import benchmarks, prompts
 from data.benchmarks import Benchmark, load_prompts
 from errors import UserError
-from files import cache_folder
+from support.files import cache_folder
 
 TEXTS = ["What is 2 + 2?", "Écris 你好\u2028🙂"]
 FILES = {

@@ -20,16 +20,16 @@ from helpers import (
 )
 from test_families import PROMPT, made, own_tokens
 
-from checkpoint import _fitted_config, _kind, load_drafter, load_target, read_origin
-from configs import read_drafter_config, read_target_config
-from engine import Engine
+from formats.checkpoint import fitted_config, kind_of, load_drafter, load_target, read_origin
+from formats.configs import read_drafter_config, read_target_config
+from beyond.engine import Engine
 from errors import UserError
-from foreign._drafter import PublishedDrafter
-from measure import measure
-from peers import Peers
+from beyond.published import PublishedDrafter
+from support.measure import measure
+from lab.peers import Peers
 from sample import load
 from sampler import Sampler
-from weights import stored_tensors
+from formats.weights import stored_tensors
 
 HERE = ROOT / "tests/published"
 KINDS = sorted(path.parent.name for path in HERE.glob("*/config.json"))
@@ -138,7 +138,7 @@ def test_gemmas_scale_reaches_all_but_a_speculators_drafter_and_its_cap_none():
 def test_the_rest_is_refused_by_name(kind, change, named):
     edit_json(shutil.copytree(HERE / kind, Path("drafter")) / "config.json", **change)
     with pytest.raises(UserError, match=named):
-        _fitted_config(Path("drafter"), tiny_target(48).config)
+        fitted_config(Path("drafter"), tiny_target(48).config)
 
 
 SIZES = {
@@ -152,12 +152,12 @@ SIZES = {
 @pytest.mark.parametrize("path", sorted(SHARED.glob("configs/*.json")), ids=lambda path: path.stem)
 def test_each_published_config_loads_or_is_refused_by_name(path):
     shutil.copy(path, "config.json")
-    if (kind := _kind(Path())) == "model":
+    if (kind := kind_of(Path())) == "model":
         text = transformers.AutoConfig.from_pretrained(".").get_text_config()
         assert read_target_config(Path()).layers == text.num_hidden_layers
     elif kind == "eagle3":
         with pytest.raises(UserError, match="speculators format"):
-            _fitted_config(Path(), tiny_target().config)
+            fitted_config(Path(), tiny_target().config)
     else:
         config = read_drafter_config(Path(), kind == "dflare")
         assert config.block == (8 if "dspark" in path.stem else config.block)

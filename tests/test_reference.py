@@ -16,12 +16,12 @@ from helpers import (
     weights,
 )
 
-from checkpoint import load_drafter, load_target
-from measure import measure
-from peers import Peers
+from formats.checkpoint import load_drafter, load_target
+from support.measure import measure
+from lab.peers import Peers
 from sampler import Sampler
 from speculative import Decoder, Proposer, speculate
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 KINDS = ["dflash", "dflare"]
 

@@ -15,11 +15,11 @@ from released import record
 
 import ablate
 import train
-from flags import parse
-from job import Job, Plan
-from recipe import TrainFlags
+from support.flags import parse
+from trainer.setup import Job, Plan
+from trainer.recipe import TrainFlags
 from sample import load
-from weights import stored_tensors
+from formats.weights import stored_tensors
 
 RELEASED = ROOT / "tests/released"
 RESULTS = json.loads((RELEASED / "results.json").read_text(encoding="utf-8"))

@@ -17,20 +17,20 @@ import torch
 from helpers import CPU, needs_gcc
 from test_cpu import lanes, pack_everything, random_shape, targets  # noqa: F401
 
-import kernel
-import packing
+from cpu import kernel
+from cpu import packing
 import sample
 import speculative
 from baselines.small_model import SmallModel
-from cpu._round import FusedDecoder
+from cpu.round import FusedDecoder
 from cpu.noise import fused_sampler
-from engine import PROPOSERS, Engine
-from measure import measure, tau
+from beyond.engine import PROPOSERS, Engine
+from support.measure import measure, tau
 from model import Target, TargetConfig, causal
-from pace import Costs
+from beyond.pace import Costs
 from sampler import Sampler
 from speculative import BaseProposer, Decoder, Draft
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 pytestmark = needs_gcc
 SAMPLERS = (Sampler(), Sampler(0.8), Sampler(1.2, 5), Sampler(1, 0, 0.8), Sampler(1, 0, 1, 0.1))
@@ -275,7 +275,7 @@ def test_on_real_positions(smol, monkeypatch):
 
 def test_only_paced_decoding_drafts_with_rounded_weights(smol, monkeypatch, capsys):
     def rounded(*modules):
-        return {type(m) for module in modules for m in module.modules()} >= {kernel._Rounded}
+        return {type(m) for module in modules for m in module.modules()} >= {kernel.Rounded}
 
     monkeypatch.setattr(packing, "SMALLEST", 2**16)
     monkeypatch.setattr(Engine, "costs", lambda *_: Costs(0.1, 0.01, {1: 1.0, 4: 1.1}))

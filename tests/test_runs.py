@@ -27,10 +27,10 @@ from helpers import (
     weights,
 )
 
-import files
-import recipe
+from support import files
+from trainer import recipe
 import train
-from checkpoint import load_drafter, load_target
+from formats.checkpoint import load_drafter, load_target
 from errors import run
 
 STATE = "state.tensors"

@@ -20,18 +20,18 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import compiled
-import gpu_check
-import packing
-from compiled import compiled_decoder
+from beyond import compiled
+from lab import gpu_check
+from cpu import packing
+from beyond.compiled import compiled_decoder
 from data.batches import Batch
 from model import StackConfig, Target
-from optimizer import make_optimizer
-from runtime import World
+from trainer.optimizer import make_optimizer
+from support.runtime import World
 from sampler import Sampler
 from speculative import Decoder, Proposer
 from train import DraftLoss, fit
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 
 @pytest.fixture(autouse=True)

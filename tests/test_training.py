@@ -20,20 +20,20 @@ from helpers import (
     tiny_target,
 )
 
-import scale
-from checkpoint import Origin, drafter_files, load_drafter
+from trainer import scale
+from formats.checkpoint import Origin, drafter_files, load_drafter
 from data.batches import Batch, draw_anchors
 from data.store import Sample
 from drafter import Drafter, Parts, block_mask
-from extras import Extras
-from files import read_json, write_files
+from beyond.extras import Extras
+from support.files import read_json, write_files
 from model import Mask
-from optimizer import make_optimizer, orthogonalise
-from runs import Budget, Run
-from runtime import World
+from trainer.optimizer import make_optimizer, orthogonalise
+from trainer.runs import Budget, Run
+from support.runtime import World
 from speculative import Decoder, Proposer
 from train import DraftLoss, fit, schedule, slot_weights
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 PROMPT = [3, 1, 4, 1, 2]
 

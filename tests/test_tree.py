@@ -21,17 +21,17 @@ from helpers import (
     tokens,
 )
 
-import calibrate
-import engine
-import lookup
+from beyond import calibrate
+from beyond import engine
+from beyond import lookup
 import sample
-import trees
-from extras import _head_losses
-from pace import Costs, Pacer
+from beyond import trees
+from beyond.extras import _head_losses
+from beyond.pace import Costs, Pacer
 from sampler import Sampler
-from scale import cross_entropy
+from trainer.scale import cross_entropy
 from speculative import Decoder, Draft, Proposer, Round, accept, ancestry
-from trees import TreeProposer
+from beyond.trees import TreeProposer
 
 PROMPT = [3, 1, 4, 1, 2, 3, 1]
 

@@ -16,18 +16,18 @@ import torch
 from helpers import CPU, REFERENCE, ROOT, TINY, edit_json, greedy, json_lines, same_tensors, weights
 from safetensors.torch import save_file
 
-import files
-import held_out
-from chat import Chat, Prompt
-from checkpoint import BUNDLED, load_target
+from support import files
+from beyond import held_out
+from formats.chat import Chat, Prompt
+from formats.checkpoint import BUNDLED, load_target
 from data import forecast, generate
 from data.batches import Batches
 from data.prepare import Source, prepare
-from engine import Engine
+from beyond.engine import Engine
 from model import Target
-from pace import Costs
-from runs import Run
-from runtime import World
+from beyond.pace import Costs
+from trainer.runs import Run
+from support.runtime import World
 
 STATE, SHORT = "state.tensors", ("--prompt", "Hi", "--max-new-tokens", 2, "--paper")
 SCRATCH = ("--target", "scratch", "--text", ROOT / "model.py")

@@ -1,0 +1,1 @@
+"""What goes beyond the papers: trees, lookup, a previous-token head and pacing."""

@@ -1,0 +1,129 @@
+"""speculative.Decoder for a CPU: the same rounds, for a target whose layers run in C.
+
+A round there is some 60 operations of torch's, in fixed shapes that only a GPU needs, and each is
+slow once the weights have streamed through the caches. Here the tree is a few lists, one call runs
+the layers, and one (round.c) chooses the tokens.
+"""
+
+import ctypes
+import math
+from ctypes import c_float, c_long, c_void_p
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cpu import guard
+from cpu.guard import Unfit
+from cpu.kernel import build, call, native_lanes
+from cpu.layers import CMatrix, c_matrix, c_norm, readable, struct
+from model import Rotary
+from speculative import Decoder
+
+CHead = struct(
+    ("exact rough", CMatrix),
+    ("slack hidden noise positions logits choices", c_void_p),
+    ("N ring", c_long),
+    ("temperature", c_float),
+)
+
+
+class DecoderInC(Decoder):
+    target: Any
+
+    def __init__(self, target: Any, *arguments: Any) -> None:
+        guard.check(guard.ROUND)
+        config, table = target.config, target.embed_tokens
+        V, H = config.vocab_size, config.width
+        self.head, self.norm = CHead(c_matrix(target.lm_head, V, H)), c_norm(target.norm, H)
+        usual = type(table) is nn.Embedding and readable(table.weight, V, H) and not table.max_norm
+        if not usual or self.head.exact.bias or self.head.exact.units:
+            raise Unfit("the embedding or the head is of another kind")
+        super().__init__(target, *arguments)
+        if not all(-1 <= tap < config.layers for tap in self.taps):
+            raise Unfit("a tap is no layer of the target")
+        self.stores = target.stack.stores(self.cache.layers, 1)
+        rotate = Rotary(config, torch.arange(self.stores.capacity), torch.float32)
+        self.cos, self.sin = rotate.cos[0].numpy(), rotate.sin[0].numpy()
+        self.embedding, self.logits = table.weight.numpy(), np.empty(0)
+        rough = target.lm_head.rounded
+        self.head.rough, self.head.slack = rough.in_c(), rough.slack.data_ptr()
+        self.job = target.stack.job(self.stores, self.taps)
+        trial = torch.randn(2, H, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        if self.choices(trial, [0, 1]) != super().choose(trial, torch.arange(2)).tolist():
+            raise Unfit("cpu/round.c chooses other tokens")
+
+    def screens(self) -> bool:
+        """Top-k and its like need more of the logits than the best."""
+        rule = self.sampler
+        whole = readable(rule.noise, len(rule.noise), self.head.exact.outputs)
+        return not rule.temperature or whole and not (rule.top_k or rule.top_p < 1 or rule.min_p)
+
+    def choices(self, hidden: Tensor, positions: list[int]) -> list[int]:
+        head, noise, N, V = self.head, self.sampler.noise, len(positions), self.head.exact.outputs
+        if not (self.screens() and readable(hidden, N, head.exact.inputs) and min(positions) >= 0):
+            return super().choose(hidden, torch.tensor(positions)).tolist()
+        if len(self.logits) < N * V:
+            self.logits = np.empty(N * V, "f4")
+        at, chosen = (c_long * N)(*positions), (c_long * N)()
+        head.positions, head.choices = ctypes.addressof(at), ctypes.addressof(chosen)
+        head.hidden, head.logits, head.N = hidden.data_ptr(), self.logits.ctypes.data, N
+        head.noise, head.ring = noise.data_ptr(), len(noise)
+        head.temperature = self.sampler.temperature
+        call("choose", ctypes.byref(head))
+        return [*chosen]
+
+    def choose(self, hidden: Tensor, positions: Tensor) -> Tensor:
+        return torch.tensor(self.choices(hidden, positions.tolist()))
+
+    def verify(self, tokens: list[int], paths: list[list[int]], length: int) -> tuple[Any, ...]:
+        """Target.forward, and then the choices, for nodes that have these paths from the anchor."""
+        job, N = self.job, len(tokens)
+        inside = 0 <= length <= self.stores.capacity - N
+        if not (inside and 0 <= min(tokens) <= max(tokens) < len(self.embedding)):
+            raise IndexError("a token to verify is outside the vocabulary, or past the cache's end")
+        positions = [length + len(path) - 1 for path in paths]
+        bias = np.zeros((job.h // job.g, N, length + N), "f4")
+        bias[..., length:] = [[0 if j in path else -math.inf for j in range(N)] for path in paths]
+        x = self.embedding.take(tokens, 0)
+        cos, sin = self.cos.take(positions, 0), self.sin.take(positions, 0)
+        features, rows = np.empty((1, N, job.T, job.H), "f4"), np.arange(length, length + N)
+        arrays = x, cos, sin, bias, features, rows
+        job.x, job.cos, job.sin, job.bias, job.features, job.rows = (a.ctypes.data for a in arrays)
+        job.N, job.S = N, length + N
+        call("layers", ctypes.byref(job))
+        build(native_lanes()).norm(job.x, self.norm.gain, job.x, N, job.H, self.norm.eps)
+        return self.choices(torch.from_numpy(x), positions), features
+
+    def plain_step(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        text, (length,) = self.text.numpy(), self.length.tolist()
+        chosen, features = self.verify([text[length]], [[0]], length)
+        text[length + 1], self.length.numpy()[0] = chosen[0], length + 1
+        return torch.from_numpy(np.array(chosen)), torch.from_numpy(features)
+
+    def speculative_step(self, keys: Tensor) -> Tensor:
+        assert self.proposer is not None
+        draft = self.proposer.propose(self.text, self.length, keys)
+        tokens, parents, (length,) = map(Tensor.tolist, (draft.tokens, draft.parents, self.length))
+        ordered = all(0 <= parent < max(1, node) for node, parent in enumerate(parents))
+        if not ordered or len(parents) != len(tokens):
+            raise ValueError(f"a draft needs a parent before each node, unlike {parents}")
+        paths = [[0]]
+        for node, parent in enumerate(parents[1:], 1):
+            paths.append([*paths[parent], node])
+        choices, features = self.verify(tokens, paths, length)
+        right = (p for p in paths if all(tokens[b] == choices[a] for a, b in pairwise(p)))
+        path = max(right, key=len)
+        chosen, count, store = [choices[node] for node in path], len(path), self.cache.store.numpy()
+        for place, node in enumerate(path):
+            if place != node:
+                store[..., length + place, :] = store[..., length + node, :]
+        self.text.numpy()[length + 1 : length + 1 + count] = chosen
+        kept = features.take(path, 1), np.arange(length, length + count)
+        self.proposer.observe(*map(torch.from_numpy, kept))
+        self.length.numpy()[0] += count
+        N = len(tokens)
+        rows = chosen + [0] * (N - count), tokens, parents, [count] * N, [int(draft.finite)] * N
+        return torch.from_numpy(np.array(rows))

@@ -1,1 +1,0 @@
-"""What model.py, drafter.py and our tokenizer lack: other families, and published drafters."""

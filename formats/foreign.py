@@ -1,0 +1,299 @@
+"""A causal language model of transformers, behind `Target`'s one forward. It is never changed.
+
+One that obeys a mask and positions writes to our `Cache`, and verifies trees. Any other, such as
+a recurrent one, keeps a cache of transformers' own, which can take back a chain but not a branch.
+A trial at load tells which, against the model's own logits.
+"""
+
+import contextlib
+import inspect
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from errors import NO_MEMORY, UserError, first_line
+from formats.configs import Config, ForeignConfig, with_stops
+from support.files import json_file
+from support.flags import DecodingFlags
+from formats.weights import NO_PICKLES, weight_files
+from model import Cache, Target, TargetConfig, causal
+
+LONGEST_CHAIN = 32  # of a longer pass, such as a prompt's, no state is kept to go back to
+# Their passes of several tokens differ from single steps, by too little or too late for the trial.
+INEXACT = ("mamba", "falcon_mamba", "jamba", "zamba", "recurrent_gemma", "openai-gpt", "doge")
+
+
+
+
+@contextlib.contextmanager
+def with_transformers(cause: str) -> Iterator[Any]:
+    """Imports it only now. `cause` says why it is needed, in case it fails."""
+    try:
+        import transformers
+
+        if [*map(int, transformers.__version__.split(".")[:2])] < [5, 27]:
+            raise ImportError
+    except ImportError:
+        fix = "Run: pip install -U transformers"
+        raise UserError(f"{cause} without transformers 5.27 or later. {fix}") from None
+    log = transformers.logging
+    before, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error(), log.disable_progress_bar()
+    try:
+        yield transformers
+    except Exception as error:  # it can fail in any way
+        if isinstance(error, UserError | MemoryError) or re.search(NO_MEMORY, str(error)):
+            raise
+        failure = f"through transformers it fails ({first_line(error)})"
+        raise UserError(f"{cause}, and {failure}. Choose another model.") from None
+    finally:
+        log.set_verbosity(before), bars and log.enable_progress_bar()
+
+
+def _first(config: Any, default: Any, *names: str) -> Any:
+    values = (getattr(config, name, None) for name in names)
+    return next((x for x in values if x and isinstance(x, int | float)), default)
+
+
+def shape_of(theirs: Any) -> ForeignConfig:
+    text = theirs.get_text_config(decoder=True)
+    if text.model_type in INEXACT:
+        raise ValueError(f"it is not exact for {text.model_type}")
+    layer, stops = text.per_layer_config[0], getattr(text, "eos_token_id", None)
+    width, rope = text.hidden_size, getattr(text, "rope_parameters", None) or {}
+    heads = _first(layer, max(1, width // 64), "num_attention_heads")
+    context = _first(text, 2**20, "max_position_embeddings", "max_seq_len")
+    if rope.get("rope_type") == "longrope":  # past it, a token's angle depends on its whole pass
+        context = min(context, rope["original_max_position_embeddings"])
+    return ForeignConfig(
+        vocab_size=text.vocab_size,
+        width=width,
+        mlp_width=_first(layer, 4 * width, "intermediate_size"),
+        layers=text.num_hidden_layers,
+        heads=heads,
+        kv_heads=_first(layer, heads, "num_key_value_heads"),
+        head_dim=_first(layer, width // heads, "head_dim"),
+        context=context,
+        stop_ids=(stops,) if isinstance(stops, int) else tuple(stops or ()),
+    )
+
+
+def read_shape(folder: Path, values: dict[str, Any], cause: str) -> ForeignConfig:
+    """From the `values` of the folder's config.json, before any weight is fetched."""
+    with with_transformers(cause) as transformers:
+        if re.search(r"implementation\w*': [^,]*/|transformers_weights", str(values)):
+            raise ValueError("its config names a kernel on the hub, or other weights")
+        theirs = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        causal_models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if theirs.is_encoder_decoder or type(theirs) not in causal_models:
+            raise ValueError("it is no causal language model")
+        how = values.get("quantization_config")
+        if how and not transformers.quantizers.AutoHfQuantizer.supports_quant_method(how):
+            raise ValueError("it does not know that quantisation")
+        return shape_of(theirs)
+
+
+class _Capped(nn.Module):
+    """Gemma's head, whose logits are bent to lie within ±cap."""
+
+    def __init__(self, bare: Any, cap: float) -> None:
+        super().__init__()
+        self.bare, self.weight, self.cap = bare, bare.weight, cap
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.bare(x) / self.cap).tanh() * self.cap
+
+
+class _View:
+    """Our cache, as their attention asks for it."""
+
+    layers = ()
+
+    def __init__(self, cache: Cache, rows: Tensor, keys: int) -> None:
+        self.cache, self.rows, self.keys = cache, rows, keys
+
+    def update(self, k: Tensor, v: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.cache.write(layer, self.rows, k, v)
+        return self.cache.read(layer, self.keys)
+
+
+class ForeignTarget(Target):
+    def __init__(self, model: Any, config: TargetConfig) -> None:
+        nn.Module.__init__(self)
+        self.config, self.model = config, model
+        self.body = getattr(body := model.get_decoder(), "model", body)  # Llama 4 gives itself
+        self.text = text = model.config.get_text_config(decoder=True)
+        self.embed_tokens, head = model.get_input_embeddings(), model.get_output_embeddings()
+        stacks = (m for m in self.body.modules() if isinstance(m, nn.ModuleList))
+        self.layers = next(stack for stack in stacks if len(stack) == config.layers)
+        # Their last hidden state is normed already. It takes the logits' scale, so that a drafter
+        # finds the bare head.
+        self.norm: Any = nn.Identity()
+        self.norm.weight = torch.ones(config.width, dtype=model.dtype, device=model.device)
+        self.scale = _first(text, 1, "logit_scale", "lm_head_multiplier")
+        self.scale /= _first(text, 1, "logits_scaling")
+        cap = _first(text, 0, "final_logit_softcapping", "logits_soft_cap")
+        self.lm_head: Any = _Capped(head, cap) if cap else head
+        self.takes = inspect.signature(self.body.forward).parameters.keys()
+        self.chains_only = False
+        if self.fault():
+            self.chains_only = True
+            if fault := self.fault():
+                raise ValueError(fault)
+
+    @contextlib.contextmanager
+    def borrowed(self, taps: Sequence[int] = ()) -> Iterator[dict[int, Tensor]]:
+        """For one call, the model has no dropout, and hooks keep the tapped layers' outputs."""
+
+        def keep(tap: int, module: nn.Module, inputs: object, x: Any) -> None:
+            while isinstance(x, tuple | list) or x.dim() > 3:  # the first is the stream
+                x = x[0]
+            tapped[tap] = x
+
+        tapped: dict[int, Tensor] = {}
+        with contextlib.ExitStack() as undo:
+            for tap in {*taps} - {-1}:
+                undo.enter_context(self.layers[tap].register_forward_hook(partial(keep, tap)))
+            for module in self.model.modules() if self.model.training else ():
+                undo.callback(setattr, module, "training", module.training)
+                module.training = False
+            yield tapped
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+        cache: Cache | None = None,
+        taps: Sequence[int] = (),
+        rows: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        b, N = tokens.shape
+        rows = positions[:1] + torch.arange(N, device=tokens.device) if rows is None else rows
+        mask = mask.view(-1, 1, N, mask.shape[-1]).expand(b, -1, -1, -1)
+        with self.borrowed(taps) as tapped:
+            if self.chains_only:
+                hidden = self.read_chain(tokens, mask[0, 0], cache, rows)
+            else:
+                view = cache and _View(cache, rows, mask.shape[-1])
+                hidden = self.read(tokens, positions, view, attention_mask=self.biases(mask))
+        tapped[self.config.layers - 1] = hidden = (hidden * self.scale).to(self.norm.weight)
+        features = [(tapped[tap] if tap >= 0 else self.embed_tokens(tokens)) for tap in taps]
+        return hidden, torch.stack(features, 2) if taps else hidden[:, :, None][:, :, :0]
+
+    def read(self, tokens: Tensor, positions: Tensor, cache: Any, **given: Any) -> Tensor:
+        if "position_ids" in self.takes:  # a draft may pass the context's end, and is dropped there
+            given["position_ids"] = positions.clamp(max=self.config.context - 1).expand_as(tokens)
+        return self.body(input_ids=tokens, cache=cache, use_cache=cache is not None, **given)[0]
+
+    def biases(self, mask: Tensor) -> Any:
+        """Our mask replaces theirs, window and all. What a token sees is its text, in order."""
+        window = hasattr(type(self.text), "sliding_window") and self.text.sliding_window
+        like = self.norm.weight
+        kinds = getattr(self.text, "layer_types", None) or ["sliding_attention"]
+        near = mask & (mask.sum(-1, keepdim=True) - mask.cumsum(-1) < window) if window else mask
+        masks = {"full_attention": mask, "sliding_attention": near}
+        biases = {kind: (~masks[kind]).to(like) * torch.finfo(like.dtype).min for kind in {*kinds}}
+        return biases if len(biases) > 1 else biases[kinds[0]]
+
+    def read_chain(self, tokens: Tensor, mask: Tensor, cache: Cache | None, rows: Tensor) -> Tensor:
+        """Our cache holds just the tokens, a byte a channel. So whoever moves or copies its rows
+        need not know of theirs, which is brought to the same text here: cropped, or read anew."""
+        N, steps = tokens.shape[1], torch.arange(int(mask[-1].sum()), device=tokens.device)
+        if not mask.sum(1).equal(steps[-N:] + 1) or (cache and len(tokens) > 1):
+            raise UserError("this target reads one chain at a time. Draft with a width of 1.")
+        if not cache:
+            return self.read(tokens, steps, None)
+        shifts = 8 * torch.arange(self.config.head_dim, device=tokens.device).clamp(max=3)
+        spelled = (tokens[:, None, :, None] >> shifts & 255).to(self.norm.weight)
+        cache.write(0, rows, *[spelled.expand(-1, self.config.kv_heads, -1, -1)] * 2)
+        text = (cache.read(0, mask.shape[1])[0][0, 0, mask[-1]].long() << shifts).sum(1)
+        before, (theirs, read, undoable) = text[:-N].tolist(), getattr(cache, "_own", (None, [], 0))
+        vars(cache).pop("_own", None)  # an interrupted pass leaves it half-written
+        back = len(read) - len(before)
+        if theirs is None or back > undoable or commonprefix([read, before]) != before:
+            from transformers import DynamicCache
+
+            theirs, back, undoable = DynamicCache(config=self.model.config), 0, 0
+            if before:
+                self.read(text[None, :-N], steps[:-N], theirs)
+        # A crop forgets the states to go back to. Single steps, such as a drafter's, put it off.
+        if undoable and (back or N > 1 or undoable >= LONGEST_CHAIN):
+            theirs.crop(-back)
+            undoable = 0
+        if before and not undoable and N <= LONGEST_CHAIN:
+            theirs.activate_past_recording(recurrent_states_to_keep=N - 1)
+        hidden = self.read(tokens, steps[-N:], theirs)
+        if before and N <= LONGEST_CHAIN:
+            undoable += N
+        vars(cache)["_own"] = theirs, text.tolist(), undoable
+        return hidden
+
+    @torch.no_grad()
+    def fault(self) -> str:
+        """How a few passes differ from the model's own one. They take back two drafts, and go on
+        in far rows of the cache, which shows up a window or a bias that counts rows."""
+        config, like = self.config, self.norm.weight
+        text = torch.arange(12, device=like.device)[None] * 37 % config.vocab_size
+        gap, (at, mask) = min(config.context, 1024), causal(0, 12, like.device)
+        rows, cache, found = at + gap * (at >= 8), Cache(config, gap + 12, like), []
+        mask = mask.new_zeros(12, gap + 12).index_copy(1, rows, mask)
+        try:
+            for start, end in ((0, 5), (5, 8), (8, 11), (11, 12)):
+                if start == 5:
+                    drafts = torch.cat([text[:, 5:8], text[:, :2]], 1)
+                    found.append(self(drafts, *causal(5, 10, like.device), cache)[0][:, :3])
+                else:
+                    new = slice(start, end)
+                    found.append(self(text[:, new], at[new], mask[new], cache, (), rows[new])[0])
+            with self.borrowed():
+                own = self.model(input_ids=text, use_cache=False).logits.float()
+            error = (self.lm_head(torch.cat(found, 1)) - own).norm() / (own - own.mean()).norm()
+        except Exception as failure:
+            return f"a cached pass raises {first_line(failure)}"
+        if (own.shape[-1], *self.lm_head.weight.shape) != (*[config.vocab_size] * 2, config.width):
+            return "its head has other sizes than its config"
+        close = error <= max(1e-3, 12 * torch.finfo(like.dtype).eps)
+        return "" if close else f"it is not exact: cached logits are {error:.1%} off its own"
+
+
+def load_foreign(folder: Path, config: TargetConfig, like: Tensor) -> Target:
+    if {path.suffix for path in weight_files(folder)} != {".safetensors"}:
+        raise UserError(f"{folder} has no model.safetensors. {NO_PICKLES}")
+    kind = Config(folder / "config.json").get("model_type")
+    with with_transformers(f"{folder} ({kind}) is not implemented") as transformers:
+        safe = {"trust_remote_code": False, "use_safetensors": True, "output_loading_info": True}
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        model, report = load(folder, dtype=like.dtype, **safe)
+        if missing := sorted(report["missing_keys"]):  # which it would fill at random
+            raise UserError(f"{folder} lacks the tensor {missing[0]}. Restore the folder.")
+        return ForeignTarget(model.to(like.device).requires_grad_(False), config)
+
+
+def flags_for(model: Any, tokenizer: Any, flags: DecodingFlags) -> DecodingFlags:
+    """A model that the caller has loaded stays where it is, and as it is."""
+    if not (hasattr(model, "generation_config") and hasattr(tokenizer, "save_pretrained")):
+        wanted = "a causal language model of transformers as target=, and its tokenizer="
+        raise UserError(f"load takes {wanted}. Give both objects, or else just a folder.")
+    own = {"device": str(model.device), "dtype": str(model.dtype).removeprefix("torch.")}
+    for name, value in own.items():
+        if getattr(flags, name) not in (None, value, value.removesuffix(":0")):
+            raise UserError(f"the model's {name} is {value}. Change that yourself, or drop {name}.")
+    return replace(flags, **own, target=model.name_or_path or type(model).__name__)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def as_folder(name: str, model: Any, tokenizer: Any) -> Iterator[tuple[Path, TargetConfig]]:
+    """A loaded model's small files, for a moment, to be read as any folder's are."""
+    with with_transformers(f"{name} is not implemented"), tempfile.TemporaryDirectory() as place:
+        tokenizer.save_pretrained(folder := Path(place))
+        json_file(model.generation_config.to_diff_dict())(folder / "generation_config.json")
+        yield folder, with_stops(shape_of(model.config), folder)

@@ -1,0 +1,1 @@
+"""Measuring: verdicts on drafters, other engines, and the manual's tables and pictures."""

@@ -1,0 +1,181 @@
+"""EAGLE-3, DFlash and DFlare with equal data and equal training time, on one verifier.
+
+    python -m baselines.compare      # stop it at any time: it goes on where it was
+
+train.py trains each drafter from each seed. Then all take turns at the test prompts, as bench.py's
+methods do, each as one greedy chain with no extension. Leave the machine idle: a clock ends a run.
+The drafters are kept by their flags, so after an edit to the training, delete --out.
+"""
+
+import contextlib
+import json
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import speculative
+import train
+from ablate import _digest
+from bench import PROMPTS, Runner, take_turns
+from formats.chat import Prompt
+from formats.checkpoint import DEFAULT_TARGET, kind_of, load_drafter_
+from data.benchmarks import load_prompts
+from drafter import Drafter
+from beyond.engine import Engine, choose_decoder
+from errors import UserError, run
+from beyond.extras import Extras
+from support.flags import COUNT, POSITIVE, BenchFlags, flag, number, parse
+from formats.locate import Setup
+from trainer.runs import LOG, STATE
+from speculative import Draft, Proposer
+from lab.tables import markdown
+
+NAMES = {"eagle3": "EAGLE-3", "dflash": "DFlash", "dflare": "DFlare"}
+LENGTHS = (1, 3, 5, 7, 11, 15)  # of the drafts that are timed
+PAPERS = """The papers, on Qwen3-4B and a GPU: DFlash is 4.91× plain decoding, and DFlare 5.52×.
+DFlash is 2.4 to 2.7× EAGLE-3 (its Table 1). At equal data that is 1.2 to 1.4×, with a lower τ on
+two tasks of three (its Table 5)."""
+
+
+@dataclass
+class CompareFlags:
+    target: str = flag(DEFAULT_TARGET, "a hub name or a folder")
+    device: str | None = flag(None, "cpu, cuda, cuda:N or mps (default: cuda, or else cpu)")
+    minutes: float = flag(6.0, "for each run", POSITIVE)
+    samples: int = flag(1024, "to train on", number(int, 2))
+    layers: int = flag(2, "of DFlash and DFlare; EAGLE-3 has one", number(int, 1, 64))
+    seeds: int = flag(3, "runs of each drafter", COUNT)
+    prompts: Sequence[str] = flag(
+        ("gsm8k", "mbpp", "mt-bench"), "files or benchmarks", nargs="+", metavar="FILE"
+    )
+    limit: int = flag(10, "prompts from each", COUNT)
+    max_new_tokens: int = flag(128, "the longest answer", number(int, 2))
+    out: str = flag("comparison", "for the drafters; sample.py would use one under ./out")
+    data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
+    json: bool = flag(False, "print JSON lines")
+    drafters: Sequence[str] = flag(
+        (), "train none, but time this EAGLE-3, DFlash and DFlare on one draft vocabulary", nargs=3
+    )
+
+
+def trained(flags: CompareFlags, kind: str, *more: str) -> Path:
+    """A run's folder, which is named after its flags. A finished one has no state."""
+    words = [f"--drafter={kind}", f"--target={flags.target}", f"--samples={flags.samples}", *more]
+    words += [f"--layers={flags.layers}", "--head-width=0"] * (kind != "eagle3")
+    words += [f"--device={flags.device}"] * bool(flags.device)
+    folder = Path(flags.out, f"{kind}-{_digest(words)}")
+    if (folder / STATE).exists() or not (folder / "config.json").exists():
+        words += ["--resume"] * folder.exists()
+        train.main([*words, f"--out={folder}", f"--data={flags.data}", "--evaluations=1"])
+        (folder / STATE).unlink()
+    return folder
+
+
+class _Narrow(Proposer):
+    """The papers' chain under EAGLE-3's draft vocabulary, so that all pay for the same head."""
+
+    def __init__(self, engine: Engine, drafter: Drafter, vocabulary: Tensor) -> None:
+        super().__init__(engine.target, engine.tuned(drafter))
+        self.ids, extras = vocabulary, Extras(drafter.config, vocabulary)
+        self.head = engine.tree(2, drafter=None, extras=extras).frequent
+
+    def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
+        logits = self.head(self.fill_block(text, length, keys).to(self.target.norm.weight))
+        return speculative.chain(torch.cat([text[length], self.ids[logits.argmax(-1)]]))
+
+
+def chain(
+    setup: Setup,
+    engine: Engine,
+    folder: Path,
+    drafts: int | None = None,
+    vocabulary: Tensor | None = None,
+) -> Runner:
+    """A block drafter scores only the tokens of `vocabulary`, if that is given."""
+    drafter = load_drafter_(folder, engine.target.config, engine.runtime)[0]
+    if drafts:
+        drafter.config = replace(drafter.config, block=drafts + 1)
+    if vocabulary is not None and isinstance(drafter, Drafter):
+        return Runner.of(engine.decoder(_Narrow(engine, drafter, vocabulary)), engine)
+    return Runner.of(choose_decoder(replace(engine, drafter=drafter), "paper"), engine)
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    """Means over the seeds, and τ's range."""
+    header = "method,set,steps,τ,seeds,draft ms,verify ms,tokens/s,speed-up,identical"
+    lines = [header.split(",")]
+    for name, method in dict.fromkeys((row["set"], row["method"]) for row in rows):
+        runs = [row for row in rows if (row["set"], row["method"]) == (name, method)]
+        keys = ("steps", "tau", "draft_ms", "verify_ms", "tokens_per_second", "speed_up")
+        steps, tau, draft, verify, speed, gain = (
+            statistics.mean(row.get(key) or 0 for row in runs) for key in keys
+        )
+        taus = [row["tau"] for row in runs]
+        lines.append([
+            method, name, f"{steps:.0f}" * bool(steps), f"{tau:.2f}",
+            f"{min(taus):.2f} to {max(taus):.2f}" * (len(runs) > 1), f"{draft:.1f}" * bool(draft),
+            f"{verify:.1f}", f"{speed:.1f}", f"{gain:.2f}",
+            f"{sum(row['identical'] for row in runs)}/{sum(row['prompts'] for row in runs)}",
+        ])  # fmt: skip
+    return markdown(lines)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    flags = parse(CompareFlags, __doc__, argv)
+    setup = Setup.of(BenchFlags(device=flags.device, target=flags.target, drafter="lookup"))
+    sets = {name: setup.encode(load_prompts(name)[: flags.limit]) for name in flags.prompts}
+    built_in = setup.encode([Prompt.of(text) for text in PROMPTS])
+
+    folders = {(name, 0): Path(x) for name, x in zip(NAMES.values(), flags.drafters, strict=False)}
+    with contextlib.redirect_stdout(sys.stderr):  # train.py's reports are progress here
+        for seed in () if folders else range(flags.seeds):
+            trained(flags, "eagle3", "--steps=0")  # writes the data and every tap, on no clock
+            for kind, name in NAMES.items():
+                budget = f"--minutes={flags.minutes}", f"--seed={seed}"
+                folders[name, seed] = trained(flags, kind, *budget)
+    if [kind_of(folders[name, 0]) for name in NAMES.values()] != [*NAMES]:
+        raise UserError("--drafters takes an EAGLE-3, a DFlash and a DFlare. Give them in order.")
+
+    longest = max(len(prompt) for prompts in (*sets.values(), built_in) for prompt in prompts)
+    engine = setup.load(longest + flags.max_new_tokens)
+    ids = load_drafter_(folders["EAGLE-3", 0], engine.target.config, engine.runtime)[0].vocabulary
+    ids = ids if flags.drafters else None
+    runners = {"plain": Runner.of(choose_decoder(engine, "plain"), engine)}
+    about: list[dict[str, Any]] = [{"method": "plain"}, {"method": "lookup"}]
+    runners["lookup"] = Runner.of(choose_decoder(engine, "lookup"), engine)
+    for (name, seed), folder in folders.items():
+        runners[f"{name} {seed}"] = chain(setup, engine, folder, None, ids)
+        steps = json.loads((folder / LOG).read_bytes().splitlines()[-1])["step"]
+        about.append({"method": name, "seed": seed, "steps": steps})
+    rows = []
+    for title, prompts in sets.items():
+        found = take_turns(runners, title, prompts, setup, engine, flags.max_new_tokens)
+        rows += [{"set": title} | row | more for row, more in zip(found, about, strict=True)]
+
+    # DFlash Eq. 2 and 3: what a draft costs, by its length. Only the time means anything here.
+    shapes = [(name, drafts) for name in NAMES.values() for drafts in LENGTHS]
+    runners = {"plain": runners["plain"]}
+    runners |= {f"{name} {n}": chain(setup, engine, folders[name, 0], n, ids) for name, n in shapes}
+    _, *timed = take_turns(runners, "lengths", built_in, setup, engine, flags.max_new_tokens)
+    costs = [
+        {"method": name, "drafts": drafts, "draft_ms": row["draft_ms"] or 0.0}
+        for (name, drafts), row in zip(shapes, timed, strict=True)
+    ]
+
+    if flags.json:
+        runtime = {"runtime": str(engine.runtime)}
+        return print(*(json.dumps(runtime | row) for row in rows + costs), sep="\n")
+    lines = [["draft ms, for drafts of", *map(str, LENGTHS)]]
+    for name in NAMES.values():
+        lines.append([name, *(f"{c['draft_ms']:.1f}" for c in costs if c["method"] == name)])
+    print(table(rows), markdown(lines), PAPERS, sep="\n\n")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,113 @@
+"""ablate.py --compare: did a change help? From the runs' exams, so from any checkouts."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from formats.checkpoint import read_code, find_folder, read_origin
+from data import _exam
+from errors import UserError, note
+from support.files import check_version, read_json
+from support.flags import CommonFlags, DecodingFlags, dashed
+from formats.locate import Setup
+from trainer.runs import _code
+
+Exam = dict[str, Any]
+_IDLE = {"seed", "steps", "minutes", "data", "target", "exam", "save_seconds", "evaluations"}
+
+
+def runs_of(name: str) -> list[Path]:
+    """A drafter's folder, or those of its seeds."""
+    folder = find_folder(name)
+    for pattern in ("", "*/"):
+        files = (*folder.glob(f"{pattern}config.json"), *folder.glob(pattern + _exam.EXAM))
+        if runs := sorted({path.parent for path in files}):
+            return runs
+    raise UserError(f"{name} holds no drafter. Give a run's --out, or a folder of such folders.")
+
+
+def _stored(folder: Path) -> Exam | None:
+    if not (path := folder / _exam.EXAM).exists():
+        return None
+    check_version((exam := read_json(path)).get("version"), _exam.VERSION, path)
+    with contextlib.suppress(LookupError, TypeError):
+        lists = [exam[key] for key in ("answers", "tokens", "rounds")]
+        counts = all(type(n) is int and n >= 0 for values in lists for n in values)
+        about = [type(exam[key]) for key in ("target", "name", "flags", "edits")]
+        if counts and len({*map(len, lists)}) == 1 and lists[0] and about == [str, str, dict, dict]:
+            return exam if _exam.weights_of(folder) in (None, exam["weights"]) else None
+    raise UserError(f"{path} is damaged. Delete it, and the drafter sits the exam again.")
+
+
+def _sit_now(folder: Path, flags: CommonFlags, target: str | None, like: Exam | None) -> Exam:
+    """Nothing is written into the folder, which may be the bundled one or the hub's."""
+    note(f"{folder} has no exam, and sits it now")
+    if edits := _code()["edits"]:
+        note(f"warning: it does so under this checkout's edits to {', '.join(edits)}")
+    origin = read_origin(folder)
+    target = target or (like["name"] if like and not origin else None)
+    given = DecodingFlags(
+        target=target, drafter=str(folder.absolute()), paper=True, tune=flags.tune
+    )
+    given = replace(given, device=flags.device, dtype=flags.dtype, threads=flags.threads)
+    setup = Setup.of(replace(given, thinking=origin.thinking if origin else flags.thinking))
+    proposer: Any = setup.load(1).paper().proposer
+    exam = _exam.sit(proposer, setup.chat, len(like["answers"]) if like else None)
+    return exam | {"flags": {}, "edits": read_code(folder)}
+
+
+def _differences(first: list[Exam], other: list[Exam]) -> dict[str, str]:
+    """What is known to differ between the runs, or among the seeds of one, with its values."""
+
+    def facts(exam: Exam) -> dict[str, Any]:
+        flags = {dashed(name): x for name, x in exam["flags"].items() if name not in _IDLE}
+        return flags | {key: exam[key] for key in ("steps", "data") if key in exam}
+
+    names = dict.fromkeys(name for exam in (*first, *other) for name in facts(exam))
+    found = {}
+    for name in names:
+        sides = [sorted({str(f[name]) for f in map(facts, x) if name in f}) for x in (first, other)]
+        if all(sides) and len({*sides[0], *sides[1]}) > 1:
+            found[name] = " against ".join(" or ".join(side) for side in sides)
+    edits = [exam["edits"] for exam in (*first, *other)]
+    if files := sorted(
+        {file for a in edits for b in edits for file in a if a[file] != b.get(file)}
+    ):
+        found["code"] = ", ".join(files)
+    return found
+
+
+def compare(names: list[str], flags: CommonFlags, target: str | None) -> list[dict[str, Any]]:
+    """A row for each name. The first is the baseline."""
+    folders = [runs_of(name) for name in names]
+    exams = {folder: _stored(folder) for runs in folders for folder in runs}
+    like = next(filter(None, exams.values()), None)
+    sat = {run: exam or _sit_now(run, flags, target, like) for run, exam in exams.items()}
+    base = sat[folders[0][0]]
+    for run, exam in sat.items():
+        if exam["target"] != base["target"]:
+            raise UserError(f"{run} is for another target than {folders[0][0]}. Leave one out.")
+        # On another machine, a near-tie may tip a few of the target's answers.
+        differing = sum(a != b for a, b in zip(exam["answers"], base["answers"], strict=False))
+        if len(exam["answers"]) != len(base["answers"]) or differing > len(base["answers"]) / 8:
+            raise UserError(
+                f"{run} sat another exam than {folders[0][0]}. Give both one --exam, --dtype and "
+                f"--thinking; or delete their {_exam.EXAM}, and they sit it now."
+            )
+    groups, rows = [[sat[run] for run in runs] for runs in folders], list[dict[str, Any]]()
+    for name, group in zip(names, groups, strict=True):
+        tau, interval = _exam.estimate(group)
+        row = {"drafter": name, "tau": tau, "interval": interval, "seeds": len(group)}
+        if rows:
+            difference, (low, high) = _exam.estimate(groups[0], group)
+            verdict = "better" if low > 0 else "worse" if high < 0 else "no clear difference"
+            verdict = verdict if len(base["answers"]) > 1 else "one prompt cannot tell"
+            row |= {"difference": difference, "difference_interval": [low, high]}
+            row |= {"verdict": verdict, "differs": (differs := _differences(groups[0], group))}
+            if "steps" in differs:
+                note(f"warning: {names[0]} and {name} had unequal steps. Train with one --steps.")
+        rows.append(row)
+    if alone := [row["drafter"] for row in rows if row["seeds"] == 1]:
+        note(f"with one seed ({', '.join(alone)}), the spread between seeds is not counted")
+    return rows

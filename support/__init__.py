@@ -1,0 +1,1 @@
+"""What every command needs: files, flags, the machine, and the package."""

@@ -1,0 +1,147 @@
+"""JSON and safetensors files: checked when read, and replaced whole or not at all when written."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from errors import UserError, first_line
+
+MAX_JSON_BYTES = 256 * 2**20  # the largest tokenizer.json in use is about 35 MB
+Writer = Callable[[Path], object]
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise UserError(f"{path} is missing. Is {path.parent} a whole model folder?")
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB. Fetch the file again.")
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({first_line(error)}). Restore it.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Restore it.")
+    return value
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    """Maps a safetensors file. Its pages count as our memory while it is open, so be brief."""
+    if not path.is_file():
+        raise UserError(f"{path} is missing. Restore it, or fetch it again.")
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Restore it.") from None
+
+
+def read_notes(file: Any, path: Path) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(notes := json.loads((file.metadata() or {}).get("nanodflash", "{}")), dict):
+            return notes
+    raise UserError(f"{path} is damaged: its notes cannot be read. Restore it, or delete it.")
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors of a file, and the notes that `tensor_file` put beside them."""
+    with open_tensors(path) as file:
+        notes = read_notes(file, path)
+        return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
+
+
+def check_version(found: object, known: int, path: Path) -> None:
+    if found != known:
+        raise UserError(
+            f"{path} has format version {found}, and this release reads {known}. "
+            "Upgrade nanoDFlash."
+        )
+
+
+def tensor_file(tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> Writer:
+    # One key only: several are stored in random order, and equal runs should give equal bytes.
+    metadata = {"nanodflash": json.dumps(notes)} if notes else {"format": "pt"}
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    return lambda path: save_file(plain, path, metadata)
+
+
+def json_file(value: object) -> Writer:
+    return lambda path: path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def write_files(folder: Path, writers: Mapping[str, Writer]) -> None:
+    """Writes every file aside, and only then renames them into place, in the order given.
+
+    A full disk changes nothing, and after a kill each file is either the old one or the new one.
+    """
+    aside = folder / f".partial-{os.getpid()}"
+    try:
+        aside.mkdir(parents=True, exist_ok=True)
+        for name, write in writers.items():
+            write(aside / name)
+            (aside / name).chmod(aside.stat().st_mode & 0o666)  # as the umask has it
+            with open(aside / name, "rb+") as file:
+                os.fsync(file.fileno())
+        for name in writers:
+            os.replace(aside / name, folder / name)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"cannot write to {folder} ({first_line(error)}). What was saved before is whole. "
+            "Free some space or choose another folder."
+        ) from None
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def lock(folder: Path) -> None:
+    """Keeps other runs out of a folder until this process ends. Windows gets no such guard."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform != "win32":
+        try:
+            os.lockf(os.open(folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666), os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            raise UserError(
+                f"another run is using {folder}, or it is read-only. Choose another --out."
+            ) from None
+        except OSError:  # a file system without locks
+            pass
+
+
+def remove_partial(folder: Path) -> None:
+    """Clears away what killed processes left half-written."""
+    for aside in folder.glob(".partial-*"):
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def remove_orphans(folder: Path) -> None:
+    """The same for a folder that runs share: what a living process is writing stays."""
+    for aside in folder.glob(".partial-*") if sys.platform != "win32" else ():
+        try:
+            os.kill(int(aside.name.removeprefix(".partial-")), 0)  # only asks whether it exists
+        except (ProcessLookupError, ValueError, OverflowError):
+            shutil.rmtree(aside, ignore_errors=True)
+        except PermissionError:  # another user's
+            pass
+
+
+def cache_folder() -> Path:
+    """Where timings and downloaded benchmarks are kept. Everything in it can be made again."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("NANODFLASH_CACHE") or base / "nanodflash")

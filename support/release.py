@@ -1,0 +1,109 @@
+"""Which source files are not as they were released. Comments, docstrings and layout do not count.
+
+Our C stands in only for released Python, and a run records the edits that it was trained with.
+released.json holds the hashes, and `./run.sh seal` writes it again.
+"""
+
+import ast
+import contextlib
+import difflib
+import functools
+import hashlib
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from errors import UserError, note, note_once
+from support.files import check_version, json_file, read_json
+
+ROOT = Path(__file__).parent.parent
+HASHES, CODE = "support/released.json", "code.json"
+# What the C repeats, and what decides what a run learns.
+_SEALED = "model drafter sampler speculative train data/* trainer/* beyond/* baselines/*"
+# The paths by which older records name these files.
+_MOVED = {f"{x}.py": f"beyond/{x}.py" for x in ("lookup", "extras", "pace", "trees")}
+_MOVED |= {f"{x}.py": f"trainer/{x}.py" for x in ("recipe", "optimizer", "scale", "replay")}
+_MOVED |= {"job.py": "trainer/setup.py", "data/_exam.py": "trainer/exam.py"}
+
+
+def _syntax(node: Any) -> Any:
+    """A syntax tree, without docstrings and `speculate`, which no C repeats. Empty fields and
+    texts are left out too, as Python's versions differ in them."""
+    if isinstance(node, list):
+        return [shape for shape in map(_syntax, node) if shape]
+    match node:
+        case ast.Expr(ast.Constant()) | ast.FunctionDef("speculate"):
+            return None
+        case ast.JoinedStr(parts):
+            return "f", _syntax([part for part in parts if getattr(part, "value", 0) != ""])
+        case ast.AST():
+            fields = ((name, x) for name, x in ast.iter_fields(node) if name != "ctx")
+            return type(node).__name__, [(k, _syntax(x)) for k, x in fields if x not in (None, [])]
+    return ascii(node)
+
+
+@functools.cache
+def digest(source: str) -> str:
+    return hashlib.sha256(repr(_syntax(ast.parse(source))).encode()).hexdigest()[:16]
+
+
+def hashes(*files: str) -> dict[str, str]:
+    """Of those of the files that are there; by default, of all that are sealed."""
+    patterns = files or [f"{name}.py" for name in _SEALED.split()]
+    paths = (path for pattern in patterns for path in sorted(ROOT.glob(pattern)))
+    return {p.relative_to(ROOT).as_posix(): digest(p.read_text(encoding="utf-8")) for p in paths}
+
+
+def edits(*files: str) -> dict[str, str]:
+    """The hash of each that is not as released, whether or not git has it."""
+    released = json.loads((ROOT / HASHES).read_bytes())
+    return {file: found for file, found in hashes(*files).items() if found != released.get(file)}
+
+
+def record() -> dict[str, Any]:
+    """What a run remembers of its code. The diff is from the commit that sealed the hashes; if git
+    has none, an edited file is in it whole."""
+
+    def git(*words: str) -> str:
+        with contextlib.suppress(OSError):
+            done = subprocess.run(["git", *words], cwd=ROOT, capture_output=True)
+            return done.stdout.decode(errors="replace")
+        return ""
+
+    edited, diff = edits(), list[str]()
+    sealed = git("log", "-1", "--format=%H", "--", HASHES).strip()
+    for file in edited:
+        before = git("show", f"{sealed}:./{file}").splitlines(keepends=True) if sealed else []
+        after = (ROOT / file).read_text(encoding="utf-8").splitlines(keepends=True)
+        diff += difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")
+    whole = hashlib.sha256(repr(hashes()).encode()).hexdigest()[:16]
+    commit = git("rev-parse", "HEAD").strip() if sealed else None
+    return {"version": 1, "hash": whole, "commit": commit, "edits": edited, "diff": "".join(diff)}
+
+
+def by_todays_paths(edited: dict[str, Any]) -> dict[str, Any]:
+    return {_MOVED.get(file, file): found for file, found in edited.items()}
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """The `edits` and the `diff` that a drafter was trained with. One with no record had none."""
+    if not (path := folder / CODE).exists():
+        return {"edits": {}, "diff": ""}
+    with contextlib.suppress(UserError, LookupError, AttributeError):
+        saved = read_json(path)
+        check_version(saved["version"], 1, path)
+        return {"edits": by_todays_paths(saved["edits"]), "diff": str(saved["diff"])}
+    note_once(f"warning: {path} is damaged or newer, so the drafter's edits are not known")
+    return {"edits": {}, "diff": ""}
+
+
+def warn_of_other_code(folder: Path, *files: str) -> None:
+    then, now = read_record(folder)["edits"], edits(*files)
+    if file := next((file for file in files if then.get(file) != now.get(file)), None):
+        where = f"{folder / CODE} has its diff" if then else "It was trained on the released code"
+        note(f"warning: {folder} was trained with another {file}, and may guess worse. {where}.")
+
+
+if __name__ == "__main__":
+    json_file(hashes())(ROOT / HASHES)

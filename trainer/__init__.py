@@ -1,0 +1,1 @@
+"""What train.py leans on: its defaults, optimiser, checkpoints and exam."""

@@ -1,0 +1,95 @@
+"""The exam that ends every run: the same prompts, the papers' chain, and no clock.
+
+The prompts, in exam.txt, are model-written, and no run trains on them. The target's responses are
+kept in the cache folder, and a drafter's rounds are replayed on them (replay.py).
+"""
+
+import hashlib
+import math
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from formats.chat import Chat, Prompt
+from data.prepare import Source, file_hash, prepare
+from errors import UserError
+from support.files import cache_folder
+from model import Target, causal
+from trainer.replay import replay
+from support.runtime import World
+from speculative import Proposer
+
+VERSION, EXAM = 1, "exam.json"
+PROMPTS = TOKENS = 64
+
+
+@torch.no_grad()
+def sit(proposer: Proposer, chat: Chat, count: int | None = None) -> dict[str, Any]:
+    """What the proposer gains on each of the first `count` prompts, and what those were."""
+    target: Target = proposer.target
+    chat = Chat(chat.folder, thinking=chat.thinking) if chat.system or chat.raw else chat
+    texts = Path(__file__).with_name("exam.txt").read_text(encoding="utf-8").splitlines()
+    prompts = [Prompt.of(text, "the exam") for text in texts]
+    room = target.config.context - TOKENS
+    if len(prompts := [prompt for prompt in prompts if len(chat.encode(prompt)) <= room]) < 2:
+        raise UserError("the target's context is too short for the exam")
+    source, count = Source(target, chat, prompts, TOKENS, room + TOKENS), count or PROMPTS
+    shards = prepare(source, cache_folder() / "exams" / source.key(), (), 0, World(), count)
+    answers, results = [], []
+    for sample in [sample for shard in shards for sample in shard.samples][:count]:
+        # Training's features are rounded, and would now and then give other drafts than decoding's.
+        text, device = sample.tokens(), target.norm.weight.device
+        positions, mask = causal(0, len(text), device)
+        features = target(text[None].to(device), positions, mask, None, proposer.taps)[1][0]
+        results.append(replay(proposer, text, features, sample.prompt_length))
+        answers.append(zlib.crc32(text.numpy().tobytes()))
+    return {
+        "version": VERSION,
+        "target": hashlib.sha256(source.identity).hexdigest()[:16],
+        "answers": answers,
+        "tokens": [sum(result.accepted) for result in results],
+        "rounds": [len(result.accepted) for result in results],
+    }
+
+
+def weights_of(folder: Path) -> str | None:
+    """An exam holds for the weights that sat it, and a resumed run writes others."""
+    return file_hash(path).hex()[:16] if (path := folder / "model.safetensors").exists() else None
+
+
+def estimate(*groups: list[dict[str, Any]]) -> tuple[float, list[float]]:
+    """τ and its 95% interval, from the exams of one drafter's seeds. Given two drafters, the
+    second's τ minus the first's: they sat the same prompts, so how hard each is cancels out.
+
+    Chance enters twice: other prompts, and other seeds, would have given another mean.
+    """
+    scores = [torch.stack([_scores(exam) for exam in group]) for group in groups]  # (seeds, P)
+    means = [x.mean(0) for x in scores]
+    each, P = means[-1] - sum(means[:-1]), len(means[0])
+    by_prompts, by_seeds, shared = float(each.var()) / P if P > 1 else 0.0, 0.0, 0.0
+    for x in scores:
+        if len(x) > 1:
+            by_seeds += float(x.mean(1).var()) / len(x)
+            shared += float((x - x.mean(1, keepdim=True)).var(0).sum()) / max(1, P - 1) / x.numel()
+    variance = by_prompts + max(0.0, by_seeds - shared)  # both hold a seed's luck on a prompt
+    # Satterthwaite's degrees of freedom: three seeds say little about their own spread.
+    doubt = by_prompts**2 / max(1, P - 1) + by_seeds**2 / max(1, sum(len(x) - 1 for x in scores))
+    freedom = max(1.0, (by_prompts + by_seeds) ** 2 / doubt) if doubt else 1.0
+    mean, half = float(each.mean()), _student(freedom) * math.sqrt(variance)
+    return mean, [mean - half, mean + half]
+
+
+def _scores(exam: dict[str, Any]) -> torch.Tensor:
+    """τ is a ratio of sums. These, one a prompt, have τ as their mean, and vary as it would."""
+    tokens, rounds = (torch.tensor(exam[key], dtype=torch.float64) for key in ("tokens", "rounds"))
+    tau = tokens.sum() / rounds.sum()
+    return (tau + (tokens - tau * rounds) / rounds.mean()).nan_to_num(1)
+
+
+def _student(freedom: float) -> float:
+    """The |t| that is passed one time in twenty. With t = √ν tan θ, θ's density is cos^(ν-1)."""
+    angles = torch.linspace(0, math.pi / 2, 8001, dtype=torch.float64)
+    mass = (angles.cos() ** (freedom - 1)).cumsum(0)
+    return math.sqrt(freedom) * math.tan(angles[torch.searchsorted(mass, 0.95 * mass[-1])])

@@ -1,0 +1,244 @@
+"""A training run's life: its budget, code, log and checkpoints, and stopping without loss."""
+
+import contextlib
+import difflib
+import hashlib
+import itertools
+import json
+import math
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from cpu import _guard
+from data.prepare import BAR
+from errors import UserError, note
+from support.files import Writer, check_version, read_tensors, remove_partial, tensor_file, write_files
+from support.flags import EVALUATIONS
+from trainer.optimizer import explain
+from support.runtime import World, keep_freed_memory
+
+VERSION = 1
+STATE, LOG = "state.tensors", "log.jsonl"
+LOG_EVERY, _HELD_OUT_EVERY = 10, 50
+_TITLES = {"loss": "loss", "held_out_loss": "held-out loss", "tree_tau": "tree τ", "tau": "τ"}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`steps`, or else until the run is `seconds` old, less a `reserve` for what follows training.
+
+    A resumed run is as old as it was when it was saved, plus the time since `began`.
+    """
+
+    steps: int | None
+    seconds: float
+    reserve: float
+    began: float  # on the monotonic clock
+
+
+def _code() -> dict[str, Any]:
+    """What a run remembers of its code. The diff is from the commit that released the hashes; if
+    git has none, an edited file is in it whole."""
+
+    def git(*words: str) -> str:
+        with contextlib.suppress(OSError):
+            done = subprocess.run(["git", *words], cwd=_guard._ROOT, capture_output=True)
+            return done.stdout.decode(errors="replace")
+        return ""
+
+    edits, diff = _guard._edits(*_guard._HASHES), list[str]()
+    release = git("log", "-1", "--format=%H", "--", "cpu/_guard.py").strip()
+    for file in edits:
+        before = git("show", f"{release}:./{file}").splitlines(keepends=True) if release else []
+        after = (_guard._ROOT / file).read_text(encoding="utf-8").splitlines(keepends=True)
+        diff += difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")
+    digest = hashlib.sha256(repr(_guard._HASHES | edits).encode()).hexdigest()[:16]
+    commit = git("rev-parse", "HEAD").strip() if release else None
+    return {"version": 1, "hash": digest, "commit": commit, "edits": edits, "diff": "".join(diff)}
+
+
+class Run:
+    def __init__(
+        self,
+        folder: Path,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        budget: Budget,
+        world: World,
+        export: Callable[[], Mapping[str, Writer]] = dict,  # the files to save beside the state
+        evaluate: Callable[[], dict[str, float]] = dict,
+        save_seconds: float = 60,
+        evaluations: int = EVALUATIONS,
+        again: str = "with --resume",  # how the user takes the run up again
+    ) -> None:
+        self.folder, self.model, self.optimizer, self.world = folder, model, optimizer, world
+        self.budget, self.export, self.evaluate = budget, export, evaluate
+        self.save_seconds, self.evaluations, self.signal = save_seconds, evaluations, 0
+        self.step, self.again = 0, again
+        self.metrics: dict[str, float] = {}  # the loss's, for the step that is being recorded
+        self.age = self.trained = 0.0  # seconds before this start: in all, and in the loop
+        self.saved_step: int | None = None
+        self._held_out_loss: Callable[[float], float] | None = None  # given the progress
+        self._explained = False
+        if (folder / STATE).exists():
+            self.restore()
+        if world.rank == 0:
+            remove_partial(folder)
+            self.trim_log()
+        world.barrier()
+
+    @property
+    def end(self) -> float:
+        """When the whole command has to be over."""
+        return self.budget.began + self.budget.seconds - self.age
+
+    def progress(self) -> float:
+        """The share of training that is done."""
+        if (steps := self.budget.steps) is not None:
+            return min(1.0, self.step / steps) if steps else 1.0
+        total = self.trained + self.end - self.budget.reserve - self.started
+        done = self.trained + time.monotonic() - self.started
+        return self.world.agree(min(1.0, done / total) if total > 0 else 1.0)
+
+    def __iter__(self) -> Iterator[float]:
+        """Yields the progress before each step, and last of all 1."""
+        if next(self.model.parameters()).is_cpu:
+            keep_freed_memory()
+        self.started = self.saved_at = time.monotonic()
+        self.unlogged: list[dict[str, float]] = []
+        self.share = self.progress()
+        self.evaluated = math.floor(self.share * self.evaluations)
+        self.bar = tqdm(
+            desc="training", total=1, initial=self.share, bar_format=BAR, leave=False,
+            disable=self.world.rank > 0, mininterval=1,
+        )  # fmt: skip
+        with self.bar, self.deferring_signals():
+            for turn in itertools.count():
+                yield self.share
+                self.step += 1
+                if turn < 2:  # these steps may compile, which must not use up the warm-up
+                    self.started = time.monotonic()
+                self.share = self.progress()
+                self.bar.update(self.share - self.bar.n)
+
+    @contextlib.contextmanager
+    def deferring_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM wait for the end of the step. A second one does not."""
+
+        def defer(number: int, frame: object) -> None:
+            if self.signal and self.world.size == 1:  # torchrun passes a Ctrl-C on: it comes twice
+                raise KeyboardInterrupt
+            self.signal = number
+
+        before = {n: signal.signal(n, defer) for n in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def record(self, loss: float, gradient_norm: float) -> None:
+        """Called between a step's gradient and its update, so that only weights which have just
+        given a finite loss are ever saved. A resumed run computes that gradient again."""
+        if not math.isfinite(loss + gradient_norm):
+            kept = f"{self.folder} keeps the weights of step {self.saved_step}"
+            raise UserError(
+                f"the loss is not finite at step {self.step}. "
+                f"{'Nothing was saved' if self.saved_step is None else kept}. "
+                f"Try again {self.again} and {'a lower --lr, or ' * ('--' in self.again)}"
+                "--dtype float32."
+            )
+        if not self._explained:
+            self._explained = True
+            explain(self.model, self.optimizer)
+        self.unlogged.append({"loss": loss, "gradient_norm": gradient_norm, **self.metrics})
+        finished = self.share >= 1
+        due = self.saved_step is None or time.monotonic() - self.saved_at >= self.save_seconds
+        stop, due = self.world.sum(torch.tensor([self.signal, due])).tolist()
+        if finished or stop or due:
+            self.save(finished)
+        if stop and not finished:
+            self.bar.close()
+            note(f"stopped, and saved step {self.step} in {self.folder}. Go on {self.again}.")
+            sys.exit(128 + (self.signal or signal.SIGTERM))
+        evaluating = not finished and self.share * self.evaluations >= self.evaluated + 1
+        if evaluating or finished or self.step % LOG_EVERY == 0:
+            figures = {  # the means since the last line
+                name: statistics.fmean(step[name] for step in self.unlogged if name in step)
+                for name in self.unlogged[-1]
+            }
+            self.bar.set_postfix_str(f"step {self.step}, loss {figures['loss']:.2f}", refresh=False)
+            due = evaluating or finished or self.step % _HELD_OUT_EVERY == 0
+            if due and self._held_out_loss and self.world.rank == 0:
+                figures["held_out_loss"] = self._held_out_loss(self.share)
+            if evaluating and self.world.rank == 0:
+                main = {key: figures[key] for key in _TITLES if key in figures} | self.evaluate()
+                figures |= main
+                if "tree_tau" in main:  # the log keeps it under its older name too
+                    del main["tau"]
+                shown = (f"{_TITLES.get(key, key)} {value:.2f}" for key, value in main.items())
+                note(f"step {self.step}: {', '.join(shown)}")
+            self.log(figures)
+            self.unlogged, self.evaluated = [], math.floor(self.share * self.evaluations)
+
+    def log(self, figures: Mapping[str, float]) -> None:
+        if self.world.rank == 0:
+            seconds = self.age + time.monotonic() - self.budget.began
+            with open(self.folder / LOG, "a", encoding="utf-8") as file:
+                line = {"step": self.step, "seconds": round(seconds, 1), **figures}
+                print(json.dumps(line), file=file)
+
+    def trim_log(self) -> None:
+        """Drops the lines that a killed run wrote after its last checkpoint."""
+        if (path := self.folder / LOG).exists():
+            kept = ""
+            for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    kept += f"{line}\n" * (json.loads(line)["step"] < self.step)
+            write_files(self.folder, {LOG: lambda aside: aside.write_text(kept, encoding="utf-8")})
+
+    def save(self, finished: bool) -> None:
+        if self.world.rank == 0:
+            tensors = {f"model.{name}": p.detach() for name, p in self.model.named_parameters()}
+            for index, state in self.optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer.{index}.{name}": value for name, value in state.items()}
+            now, timed = time.monotonic(), self.budget.steps is None
+            age = self.budget.seconds if finished and timed else self.age + now - self.budget.began
+            trained = self.trained + now - self.started
+            notes = {"version": VERSION, "step": self.step, "age": age, "trained": trained}
+            # The state is complete in itself and goes first, so no drafter is ever ahead of it.
+            write_files(self.folder, {STATE: tensor_file(tensors, notes), **self.export()})
+        self.saved_step, self.saved_at = self.step, time.monotonic()
+
+    def restore(self) -> None:
+        tensors, notes = read_tensors(path := self.folder / STATE)
+        check_version(notes.get("version"), VERSION, path)
+        kinds = {"step": int, "age": int | float, "trained": int | float}
+        if not all(isinstance(notes.get(name), kind) for name, kind in kinds.items()):
+            raise UserError(
+                f"{path} is damaged. Go on with --init {self.folder} and another --out."
+            )
+        state: dict[int, dict[str, Any]] = {}
+        try:
+            for name, parameter in self.model.named_parameters():
+                parameter.detach().copy_(tensors.pop(f"model.{name}").view_as(parameter))
+            for key, value in tensors.items():
+                _, index, name = key.split(".")
+                state.setdefault(int(index), {})[name] = value
+        except (LookupError, RuntimeError, ValueError):
+            raise UserError(f"{path} is of another model. Train into another --out.") from None
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        self.step, self.age, self.trained = notes["step"], notes["age"], notes["trained"]
+        self.saved_step = self.step
+        note(f"resuming {self.folder} at step {self.step}")

@@ -1,0 +1,163 @@
+"""--target scratch: a tokenizer and a small target, learned from a text, with no network.
+
+The result is an ordinary Hugging Face folder, so everything after this treats it as any target.
+"""
+
+import hashlib
+import json
+import random
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.bpe import END, tokenizer_json
+from formats.checkpoint import target_files
+from data.batches import split
+from data.prompts import as_text, check_text
+from errors import UserError, first_line, note
+from support.files import json_file, lock, read_json, write_files
+from model import Target, TargetConfig, causal
+from trainer.optimizer import initialise, make_optimizer
+from trainer.runs import STATE, Budget, Run
+from support.runtime import Runtime, World
+from formats.tokenizer import Tokenizer
+
+FOLDER = Path("out/scratch")
+SHORTEST, LONGEST, BPE_SAMPLE = 4096, 2**28, 2**21  # characters
+HELD_OUT, PROMPT_CHARACTERS = 0.02, 120  # the end of the text gives bench.py its prompts
+CONTEXT = 1024
+
+
+def read_corpus(name: str | None) -> str:
+    """A text file, or else the source of this Python's standard library."""
+    if name is None:
+        library = Path(sysconfig.get_path("stdlib"))
+        skipped = {"test", "idlelib", "encodings", "lib2to3", "pydoc_data"}
+        packages = (p.parent for p in library.glob("*/__init__.py") if p.parent.name not in skipped)
+        folders = library, *sorted(packages)
+        paths = [path for folder in folders for path in sorted(folder.glob("*.py"))]
+        random.Random(0).shuffle(paths)
+        text = "".join(path.read_text(encoding="utf-8", errors="replace") for path in paths)
+    elif not (path := Path(name).expanduser()).is_file():
+        raise UserError(f"{name}: no such file. Give --text a text file.")
+    else:
+        try:
+            with open(path, "rb") as file:
+                text = as_text(file).read(LONGEST + 1)
+        except UnicodeError as error:
+            raise UserError(f"{name} is damaged ({first_line(error)}). Save it as UTF-8.") from None
+        check_text(text, name, 1)
+    if not SHORTEST <= len(text) <= LONGEST:
+        raise UserError(
+            f"{name or 'the standard library'} should have {SHORTEST:,} to {LONGEST:,} characters. "
+            "Pass another --text."
+        )
+    return text
+
+
+def home(name: str | None, text: str) -> Path:
+    """The folder of this text's target and drafters. Another text gets another folder."""
+    return FOLDER / f"{Path(name or 'python').stem}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
+def _reusing(folder: Path) -> None:
+    made = read_json(plan).get("minutes") if (plan := folder / "shape.json").exists() else None
+    sized = f", whose pretraining was sized for {made:.2g} minutes" if type(made) is float else ""
+    note(f"reusing the target in {folder}{sized}. For a new one, delete it and its drafters.")
+
+
+def shape(gpu: bool, minutes: float) -> TargetConfig:
+    """Deep and narrow, so that a step costs enough for drafting to save something."""
+    size = (0 if minutes < 2 else 1 if minutes < 60 else 2) + 2 * gpu
+    sizes = (64, 6, 512), (96, 16, 1024), (256, 16, 2048), (384, 24, 4096), (768, 24, 8192)
+    width, layers, vocab_size = sizes[size]
+    head_dim = 32 if width < 256 else 64
+    return TargetConfig(
+        vocab_size=vocab_size, width=width, mlp_width=2 * width, layers=layers, context=CONTEXT,
+        heads=width // head_dim, kv_heads=max(1, width // 128), head_dim=head_dim, rope_theta=1e4,
+    )  # fmt: skip
+
+
+class NextTokenLoss(nn.Module):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
+    def forward(self, tokens: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, _ = self.target(tokens[:, :-1], *causal(0, tokens.shape[1] - 1, tokens.device))
+        logits, labels = self.target.lm_head(hidden).float(), tokens[:, 1:]
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return loss, loss.new_full((), labels.numel())
+
+
+class Pretraining:
+    """What `fit` needs to make a target in `folder`. An unfinished one is taken up where it was."""
+
+    def __init__(
+        self,
+        folder: Path,
+        text: str,
+        budget: Budget,
+        runtime: Runtime,
+        world: World,
+        seed: int,
+        again: str = "with --resume",
+    ) -> None:
+        gpu = runtime.device.type != "cpu"
+        self.folder, self.world, self.seed, self.device = folder, world, seed, runtime.device
+        plan, cut = folder / "shape.json", int(len(text) * (1 - HELD_OUT))
+        if world.rank == 0:
+            lock(folder)
+        if world.rank == 0 and not plan.exists():
+            minutes = budget.seconds / 60 if budget.steps is None else budget.steps / 100
+            config = shape(gpu, minutes)
+            note(f"learning a tokenizer from {len(text):,} characters")
+            prompts = held_out_prompts(text[cut:])
+            spec = tokenizer_json(text[:cut][:BPE_SAMPLE], config.vocab_size)
+            names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
+            files = {
+                "tokenizer.json": json_file(spec),
+                "tokenizer_config.json": json_file(names),
+                "prompts.jsonl": lambda path: path.write_text(prompts, encoding="utf-8"),
+                plan.name: json_file({"version": 1, "gpu": gpu, "minutes": minutes}),
+            }
+            write_files(folder, files)
+        world.barrier()
+        tokenizer, saved = Tokenizer(folder), read_json(plan)
+        config = replace(shape(saved["gpu"], saved["minutes"]), stop_ids=(tokenizer.added[END],))
+        pieces = (text[i : min(i + BPE_SAMPLE, cut)] for i in range(0, cut, BPE_SAMPLE))
+        encoded = map(tokenizer.encode_plain, pieces)
+        self.tokens = torch.cat([torch.tensor(ids, dtype=torch.int32) for ids in encoded])
+        self.size = max(world.size, 32 if gpu else 8)
+        self.window = min(512 if gpu else 256, len(self.tokens))
+        torch.manual_seed(seed)
+        self.target = initialise(Target(config)).to(runtime.device)
+        model = NextTokenLoss(self.target)
+        optimizer = make_optimizer(model, 3e-3 if config.width < 256 else 1e-3)
+        self.run = Run(folder, model, optimizer, budget, world, again=again)
+        count = sum(parameter.numel() for parameter in model.parameters())
+        note(f"pretraining a target of {count:,} parameters on {len(self.tokens):,} tokens")
+
+    def batches(self, step: int) -> list[tuple[Tensor, bool]]:
+        rng = random.Random(f"{self.seed} {step}")
+        starts = [rng.randint(0, len(self.tokens) - self.window) for _ in range(self.size)]
+        tokens = torch.stack([self.tokens[start : start + self.window] for start in starts]).long()
+        (part,) = split(self.size, self.world.rank, self.world.size, self.size)
+        return [(tokens[part.start : part.stop].to(self.device), True)]
+
+    def finish(self) -> None:
+        if self.world.rank == 0:
+            write_files(self.folder, target_files(self.target))
+            (self.folder / STATE).unlink()
+        self.world.barrier()
+
+
+def held_out_prompts(text: str) -> str:
+    """JSON lines of up to 20 passages that the target never saw, each from a line's start."""
+    starts = sorted({text.rfind("\n", 0, len(text) * i // 20) + 1 for i in range(20)})
+    passages = (text[i : i + PROMPT_CHARACTERS].rsplit(" ", 1)[0].rstrip() for i in starts)
+    return "".join(json.dumps({"prompt": passage}) + "\n" for passage in passages if passage)
