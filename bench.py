@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from support.flags import BenchFlags, parse_early, parse
+from support.flags import BenchFlags, parse, parse_early
 
 if __name__ == "__main__":
     parse_early(BenchFlags, __doc__)  # so that --help does not wait for torch
@@ -28,23 +28,26 @@ from tqdm import tqdm
 
 from baselines.small_model import SmallModel
 from beyond.calibrate import time_jobs
-from formats.chat import Prompt
-from formats.checkpoint import fitted_config, find_folder, load_drafter
-from cpu.round import FusedDecoder
+from beyond.engine import PROPOSERS, Engine, choose_decoder, warm_up
+from beyond.extras import Extras
+from cpu.kernel import Packed, Prefetching, in_huge_pages
+from cpu.packing import Single
+from cpu.round import DecoderInC
 from data.benchmarks import load_prompts
 from drafter import Drafter
-from beyond.engine import PROPOSERS, Engine, choose_decoder, warm_up
 from errors import UserError, harmless, note, run
-from beyond.extras import Extras
-from cpu.kernel import Prefetching, Packed, in_huge_pages
+from formats.chat import Prompt
+from formats.checkpoint import fitted_config
+from formats.configs import kind_of
+from formats.hub import find_folder
 from formats.locate import Setup, trained_drafters
-from support.measure import Result, measure, repetition, speed, tau
-from model import TargetConfig, causal
-from cpu.packing import Single
 from lab.peers import Method, Peers, installed
-from support.runtime import Runtime
-from speculative import BaseProposer, Decoder, Draft, Round
 from lab.tables import print_tables
+from model import TargetConfig, causal
+from sample import Reference
+from speculative import BaseProposer, Decoder, Draft, Round
+from support.measure import Result, measure, repetition, speed, tau
+from support.runtime import Runtime
 
 PROMPTS = (  # model-written
     "Write a Python function that checks whether a number is prime.",
@@ -98,20 +101,21 @@ class Runner:
     draft_seconds: float | None = None
 
     @staticmethod
-    def of(decoder: Decoder, engine: Engine) -> "Runner":
+    def of(decoder: Any, engine: Engine) -> "Runner":
         def generate(prompt: Sequence[int], count: int, seed: int) -> Result:
             result = measure(decoder.generate(prompt, count, seed), watch)
-            if isinstance(decoder.proposer, _Timed) and result.accepted:
-                runner.draft_seconds = (runner.draft_seconds or 0.0) + decoder.proposer.seconds
+            if timed and result.accepted:
+                runner.draft_seconds = (runner.draft_seconds or 0.0) + timed.seconds
             return result
 
         def watch(gained: Round) -> None:
             runner.drafts += [gained.drafted] * bool(gained.draft)
 
-        if decoder.proposer and not engine.runtime.compile:  # a compiled round has no parts
-            decoder.proposer = _Timed(decoder.proposer, engine.runtime)
-        runner = Runner(generate)
-        warm_up(decoder)
+        runner, timed = Runner(generate), None
+        if isinstance(decoder, Decoder):
+            if decoder.proposer and not engine.whole_graphs():  # a compiled round has no parts
+                decoder.proposer = timed = _Timed(decoder.proposer, engine.runtime)
+            warm_up(decoder)
         return runner
 
     def reset(self) -> None:
@@ -142,7 +146,7 @@ def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, R
     backbones = trained_drafters(setup.name, "dflash")
     if flags.dflash_drafter:
         backbones = [find_folder(flags.dflash_drafter)]
-        if load_drafter(backbones[0], config, engine.runtime)[0].config.flare:
+        if kind_of(backbones[0]) != "dflash":
             raise UserError("the dflash package cannot run DFlare. Give a DFlash --dflash-drafter.")
     elif setup.drafter and isinstance(engine.drafter, Drafter) and not engine.drafter.config.flare:
         backbones = [setup.drafter]
@@ -156,6 +160,9 @@ def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, R
     for name in dict.fromkeys(["plain", *(flags.methods or usual)]):
         if name in ours:
             runners[name] = Runner.of(ours[name](), engine)
+        elif name == "reference":
+            reference = Reference(engine.target, engine.network(engine.drafter), engine.sampler)
+            runners[name] = Runner.of(reference, engine)
         elif name == _ASSISTED and installed("transformers") and small:
             runners[name] = Runner(peers.transformers(assistant=setup.drafter))
         elif name.startswith("transformers") and installed("transformers") and name != _ASSISTED:
@@ -261,8 +268,7 @@ def _bandwidth(engine: Engine) -> float:
 def _streamed(engine: Engine) -> int:
     """The bytes of the matrices, each of which a plain step reads once."""
     total, decoder = 0, engine.plain()
-    with torch.no_grad():
-        screens = isinstance(decoder, FusedDecoder) and decoder.in_c() and decoder.screens()
+    screens = isinstance(decoder, DecoderInC) and decoder.screens()
     for module in engine.target.modules():
         if isinstance(module, Prefetching):
             screened = screens and module is engine.target.lm_head
@@ -276,7 +282,7 @@ def _streamed(engine: Engine) -> int:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(BenchFlags, __doc__, argv)
-    known = dict.fromkeys((*METHODS, _ASSISTED, *PROPOSERS, *SWEEP, *TREES))
+    known = dict.fromkeys((*METHODS, "reference", _ASSISTED, *PROPOSERS, *SWEEP, *TREES))
     if unknown := [name for name in flags.methods if name not in known]:
         raise UserError(f"--methods has no {unknown[0]!r}. Choose from: {', '.join(known)}.")
     if flags.llama_dflash and (flags.temperature or not flags.gguf):
@@ -296,7 +302,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     texts = texts or {"built-in": [Prompt.of(text) for text in PROMPTS]}
     sets = {name: setup.encode(prompts[: flags.limit]) for name, prompts in texts.items()}
     longest = max(len(prompt) for prompts in sets.values() for prompt in prompts)
-    engine = setup.load(longest + flags.max_new_tokens)
+    engine = Engine.of(setup.load(), flags, longest + flags.max_new_tokens)
     runners = make_runners(setup, engine, flags)
 
     for title, prompts in sets.items():

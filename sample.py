@@ -19,7 +19,7 @@ from dataclasses import asdict, dataclass, fields
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from support.flags import SampleFlags, parse, parse_early, with_keywords
 
@@ -67,12 +67,16 @@ class Reference:
         if not hasattr(self.drafter, "inject") or own_head:
             raise UserError("the reference needs a plain DFlash or DFlare --drafter. Give one.")
 
-    def generate(self, prompt: Any, count: int, seed: int = 0, index: int = 0, reuse: bool = False) -> Iterator[Round]:
+    def generate(
+        self, prompt: Any, count: int, seed: int = 0, index: int = 0, reuse: bool = False
+    ) -> Iterator[Round]:
         blocks, seed = [list[int]()], random.Random(f"{seed} {index}").getrandbits(63)
         how = self.sampler.temperature, self.sampler.top_k, self.sampler.top_p, seed, blocks.append
         for tokens in speculative.speculate(self.target, self.drafter, prompt, count, *how):
             parents = [max(0, node - 1) for node in range(len(blocks[-1]))]
-            yield Round(tokens, len(os.path.commonprefix([tokens, blocks[-1][1:]])), blocks[-1], parents)
+            yield Round(
+                tokens, len(os.path.commonprefix([tokens, blocks[-1][1:]])), blocks[-1], parents
+            )
 
 
 class Model:
@@ -80,7 +84,7 @@ class Model:
 
     def __init__(self, setup: Setup, capacity: int = 512, drafter: nn.Module | None = None) -> None:
         self.setup, self.config, self.tokenizer = setup, setup.config, setup.chat.tokenizer
-        self.flags: Any = setup.flags
+        self.flags = cast(SampleFlags, setup.flags)
         self.networks, self.runtime = setup.load(drafter), self.flags.runtime()  # reads the weights
         self._lock, self._texts = threading.Lock(), 0
         if self.flags.way() != "reference":
@@ -112,14 +116,18 @@ class Model:
     def _decoder_for(self, flags: SampleFlags, length: int) -> Any:
         target = self.network()
         if flags.way() == "reference":
-            return Reference(target, self.runtime.backend.network(self.networks.drafter), flags.sampler())
+            return Reference(
+                target, self.runtime.backend.network(self.networks.drafter), flags.sampler()
+            )
         return self._keeper.decoder_for(flags.sampler(), length)
 
     def encode(self, prompt: Any, **settings: Any) -> list[int]:
         """The ids that the target reads for a text or a list of messages, chat template and all.
         Ids stay as they are."""
         go_on = with_keywords(self.flags, settings, _PER_CALL).continue_final_message
-        return self.setup.ids(prompt) or self.setup.encode_one(to_prompt(prompt, "the prompt"), go_on)
+        return self.setup.ids(prompt) or self.setup.encode_one(
+            to_prompt(prompt, "the prompt"), go_on
+        )
 
     def rounds(self, prompt: Sequence[int], index: int = 0, **settings: Any) -> Iterator[Round]:
         """The answer to a prompt's ids, in rounds. Samples with one seed differ by `index`."""
@@ -166,7 +174,9 @@ class Model:
         ids, stop_ids = result.token_ids, self.config.stop_ids
         reasons = {
             "stop_token": ids and ids[-1] in stop_ids,
-            "stop_text": any(os.fsencode(x) in self.tokenizer.to_bytes(ids) for x in flags.stop or ()),
+            "stop_text": any(
+                os.fsencode(x) in self.tokenizer.to_bytes(ids) for x in flags.stop or ()
+            ),
             "length": len(ids) == flags.max_new_tokens,
             "context": len(prompt) + len(ids) == self.config.context,
         }

@@ -14,12 +14,14 @@ Shapes: b samples, S tokens in each, A anchors in each, B block length, T taps, 
 """
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from support.flags import TrainFlags, parse_early, parse
+from support.flags import TrainFlags, parse, parse_early
 
 if __name__ == "__main__":
     parse_early(TrainFlags, __doc__)  # so that --help does not wait for torch
@@ -27,17 +29,22 @@ if __name__ == "__main__":
 import torch
 from torch import Tensor, nn
 
-import job
-from formats.checkpoint import load_target
 from data.batches import Batch, draw_anchors
-from trainer.forecast import forecast
 from drafter import Drafter, block_mask
-from errors import when_out_of_memory, run
-from beyond.extras import Extras, _head_losses
+from errors import run, when_out_of_memory
+from formats.chat import Chat
+from formats.checkpoint import load_target
+from formats.configs import read_target_config
+from formats.hub import find_folder
 from model import Mask, Target, causal
-from trainer.optimizer import make_optimizer
+from support.runtime import Runtime, World
+from trainer import setup
+from trainer.forecast import forecast
+from trainer.optimizer import initialise, make_optimizer
+from trainer.recipe import drafter_config
+from trainer.report import Student, begin, report
+from trainer.responses import batches_of, source_of, write_responses
 from trainer.runs import Run
-from support.runtime import Runtime
 from trainer.scale import block_attention, cross_entropy, loss_and_hits
 
 WARM_UP, CLIP = 0.04, 1.0  # DFlash A.1
@@ -86,12 +93,12 @@ def train_drafter(
         yield loss.item()
 
 
-def slot_weights(block: int, flare: bool, progress: Tensor) -> Tensor:
+def slot_weights(block: int, rising: bool, progress: Tensor) -> Tensor:
     """DFlash Eq. 4: w_k = exp(-(k - 1) / γ). An early miss wastes every later slot."""
     # The paper has γ = 7, 5 and 4 for B = 16, 10 and 8. For other lengths, B / 2 is our choice.
     gamma = progress.new_full((), 7.0 if block == 16 else block / 2)
     # DFlare's rising γ: the early slots first, then the later ones. At B = 16, from 4.5 to 9.5.
-    if flare:
+    if rising:
         gamma = gamma * (0.64 + (1.36 - 0.64) * progress)
     return torch.exp(-torch.arange(block - 1, device=progress.device) / gamma)
 
@@ -109,16 +116,13 @@ class DraftLoss(nn.Module):
     """
 
     def __init__(
-        self, target: Target, drafter: Drafter, extras: Extras, with_metrics: bool = False
+        self, target: Target, drafter: Drafter, extras: Any = None, decay: bool = True
     ) -> None:
         super().__init__()
-        self.drafter, self.extras, self.with_metrics = drafter, extras, with_metrics
+        self.drafter, self.extras, self.decay = drafter, extras, decay
         self.frozen = (target,)  # in a tuple, so that it is no part of what is trained and saved
-        self.slot_weights: Callable[[Tensor], Tensor] = partial(
-            slot_weights, drafter.config.block, drafter.config.parts.rising
-        )
 
-    def forward(self, batch: Batch, progress: Tensor) -> tuple[Any, ...]:
+    def forward(self, batch: Batch, progress: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The weighted sum of the slots' losses, the sum of the weights, and metrics to log."""
         (target,) = self.frozen
         config = self.drafter.config
@@ -130,7 +134,8 @@ class DraftLoss(nn.Module):
         blocks = batch.tokens.gather(1, within).view_as(positions)  # (b, A, B)
         labels = blocks[..., 1:]  # (b, A, B - 1)
         in_response = positions[..., 1:] < batch.lengths[:, None, None]  # past it, no weight
-        weights = self.slot_weights(progress) * in_response
+        weights = slot_weights(config.block, config.parts.rising, progress)
+        weights = (weights if self.decay else torch.ones_like(weights)) * in_response
 
         # `block_attention` is that Mask, or on a GPU its sparse equal.
         context = self.drafter.inject(batch.features, torch.arange(S, device=device))
@@ -148,12 +153,12 @@ class DraftLoss(nn.Module):
         losses, hits = loss_and_hits(hidden, unembedding, batch.log_counts, labels)  # (b, A, B - 1)
         accuracy = (hits & in_response).sum((0, 1)) / in_response.sum((0, 1)).clamp(min=1)
         metrics = {f"accuracy_{k}": accuracy[k - 1] for k in range(1, config.block)}
-        if head := self.extras.head:  # beyond the papers: it also knows the previous token
+        if head := self.extras and self.extras.head:  # it also knows the previous token
             text = batch.tokens, target.embed_tokens(batch.tokens), within.view_as(positions)
             judge = partial(cross_entropy, head=unembedding, bias=batch.log_counts, labels=labels)
-            losses = losses + _head_losses(head, hidden, *text, judge)
+            losses = losses + head.losses(hidden, *text, judge)
         total, weight = (weights * losses).sum(), weights.sum()
-        return (total, weight, metrics) if self.with_metrics else (total, weight)
+        return total, weight, metrics
 
 
 def schedule(progress: float) -> float:
@@ -212,30 +217,42 @@ def fit(
 
 @when_out_of_memory("Lower --micro-batch, --anchors, --layers or --length, or narrow --dtype.")
 def main(argv: Sequence[str] | None = None) -> None:
-    plan = job.Plan(parse(TrainFlags, __doc__, argv))  # checks the flags, and claims the folder
-    if pretraining := job.pretraining(plan):  # only for --target scratch, and only once
-        fit(pretraining.run, pretraining.batches, plan.runtime)
+    flags, began = parse(TrainFlags, __doc__, argv), time.monotonic()
+    runtime = flags.runtime()  # the device and the dtype
+    runtime = replace(runtime, world=(world := World.join(runtime.device)))  # torchrun's processes
+    flags, start = setup.claim(flags, world)  # checks --out, and reads what --init or --resume name
+    budget = setup.budget(flags, began)  # --steps, or --minutes for the whole command
+    if pretraining := setup.pretraining(flags, start, budget, runtime):  # --target scratch, once
+        fit(pretraining.run, pretraining.batches, runtime)
         pretraining.finish()
 
-    # The target, which stays frozen. The flags' defaults follow its size.
-    target = load_target(job.find_target(plan), plan.runtime)
-    flags, runtime = plan.flags, plan.runtime
-    if plan.other_method:  # --drafter names one that brings its own network and loss
-        return plan.other_method(plan, target, fit)
+    # The target, which stays frozen. The flags' defaults follow its size, and then never change.
+    folder = find_folder(start.target)
+    flags, runtime = setup.settle(flags, start, read_target_config(folder), budget, runtime)
+    chat = Chat(folder, flags.system, flags.thinking, flags.raw)  # its tokenizer and template
+    target = load_target(folder, runtime)
 
-    # The drafter: a new one, or that of --init or --resume.
-    drafter = job._drafter(plan, target, Drafter)
-    config = drafter.config
-    forecast(plan, target, drafter, DraftLoss)  # one trial step: will it fit, and how fast?
+    # The drafter: that of --init or --resume, or else a new one.
+    drafter, extras = setup.initial(flags, start, target.config, runtime)
+    source = source_of(flags, start, target, chat)  # the prompts: the user's, or self-written
+    torch.manual_seed(flags.seed)
+    if flags.drafter == "eagle3":  # a baseline, with a network and a loss of its own
+        from baselines.training import train_eagle
+
+        return train_eagle(flags, start, source, drafter, budget, runtime, fit)
+    drafter = drafter or initialise(Drafter(drafter_config(flags, target.config, chat)))
+    taps = drafter.config.taps
+    if not start.data:  # one trial step, before any data is written: will it fit, and how fast?
+        forecast(flags, source, drafter, DraftLoss, budget, runtime)
 
     # The data: the target writes its responses, and the outputs of the tapped layers are kept.
-    samples, held_out = job.write_responses(plan, target, config.taps)
+    samples, held_out, budget = write_responses(flags, start, source, taps, budget, world)
 
-    # Beyond the papers (extras.py): a draft vocabulary, and a head that knows the previous token.
-    extras = job._extras(plan, config, samples)  # with --paper, neither
+    # Beyond the papers: a draft vocabulary, and a head that knows the previous token.
+    extras = None if flags.paper else setup.extras(flags, drafter.config, extras, samples)
 
     # A step's batch: some samples, and in each response a fresh draw of anchors.
-    data = job.batches(plan, target, samples, config.taps, extras)
+    data = batches_of(flags, target, samples, taps, extras, world)
 
     def batches(step: int) -> Iterable[tuple[Batch, bool]]:
         chosen, rng = data.pick(step)
@@ -243,16 +260,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         return data.collate(chosen, anchors, rng)  # reads tokens and features, and pads them
 
     # The loss holds all that is trained: the drafter and its extras.
-    loss = DraftLoss(target, drafter, extras, with_metrics=True)
-    loss.to(runtime.device).requires_grad_()
+    loss = DraftLoss(target, drafter, extras, flags.decay).to(runtime.device).requires_grad_()
     optimizer = make_optimizer(loss, flags.lr, muon=not flags.paper)  # the papers' is AdamW
 
-    # The loop. A falling loss can hide a bad drafter, so τ comes from decoding held-out prompts.
-    job.track(plan, target, drafter, extras, held_out)  # what to save, and what to measure
-    training = job.begin(plan, loss, optimizer)  # the budget and log; --resume restores its state
-    job._watch_loss(plan, training, data)
+    # The loop. As it goes, it saves the student in --out, and measures τ on held-out samples.
+    student = Student(drafter, extras, held_out, source, flags, start, runtime)
+    training = begin(student, loss, optimizer, data, budget)  # --resume restores its state
     fit(training, batches, runtime)
-    job.report(plan, training)  # with the exam, which ablate.py --compare reads
+    report(student, training)  # with τ on 64 fixed prompts, which ablate.py --compare reads
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from beyond.trees import Candidates, TreeProposer
 from model import Cache, Target, TargetConfig, causal
 from speculative import PREFILL_CHUNK, Draft, Proposer, chain
-from beyond.trees import Candidates, TreeProposer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,15 @@ from baselines.stepwise import StepConfig
 from errors import UserError, note
 from formats.checkpoint import Origin
 from formats.configs import Config, read_stack, stack_json
-from formats.weights import fill, in_dtype, pop_vocabulary, read_index, read_tensor, stored_tensors, without_weights
+from formats.weights import (
+    fill,
+    in_dtype,
+    pop_vocabulary,
+    read_index,
+    read_tensor,
+    stored_tensors,
+    without_weights,
+)
 from model import Target, TargetConfig
 from support.files import Writer, json_file, tensor_file
 from support.flags import MAX_BLOCK

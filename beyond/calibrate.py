@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from errors import UserError
-from support.files import cache_folder, json_file, read_json, write_files
-from model import Target
 from beyond.pace import Costs
-from support.runtime import Runtime
+from beyond.trees import TreeProposer
+from errors import UserError
+from model import Target
 from sampler import Sampler
 from speculative import KEY_MULTIPLE, Decoder, Draft, Proposer, chain
-from beyond.trees import TreeProposer
+from support.files import cache_folder, json_file, read_json, write_files
+from support.runtime import Runtime
 
 VERSION = 4
 CPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)

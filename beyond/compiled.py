@@ -18,8 +18,6 @@ KEY_STEP = 256
 _WAIT = "up to minutes the first time, and seconds once it is cached"
 
 
-
-
 class SplitCache(Cache):
     """Each layer in its own tensors: a graph that writes to views of one may copy all of it."""
 
@@ -83,5 +81,3 @@ class CompiledDecoder(Decoder):
     def speculative_step(self, keys: Tensor) -> Tensor:
         note_once(f"compiling a round: {_WAIT}")
         return self.replay(self.speculative_graph, keys)
-
-

@@ -31,14 +31,6 @@ DEAREST_SEARCH = 0.75
 GPU_LOOKUP_DEPTH = 5  # a round of one size runs every level, and each is some 20 launches
 
 
-
-
-
-
-
-
-
-
 @dataclass
 class Engine:
     """Makes decoders that share one set of weights. They draft with the back end's copy of the
@@ -166,10 +158,8 @@ class Engine:
         return self.paced(extras=None) if dear else self._paced(proposer)
 
 
-
-
 def _lookup(engine: Engine, size: int | None = None) -> Decoder:
-    alone = {"drafter": None, "extras": None}
+    alone: Any = {"drafter": None, "extras": None}
     return engine.decoder(engine.tree(size, **alone)) if size else engine.paced(**alone)
 
 
@@ -206,10 +196,6 @@ def choose_decoder(
     return ways[name](engine, **{k: v for k, v in given.items() if v and k in takes})
 
 
-
-
-
-
 class Keeper:
     """A model's decoder, kept from text to text with what its caches hold, while it is right."""
 
@@ -230,7 +216,11 @@ class Keeper:
         engine, old = self.engine, self.decoder
         stale, by_hand = self.version != self.networks.version, _parts(old) != self.made
         if stale or length > engine.capacity or sampler != engine.sampler:
-            engine = Engine.of(self.networks, self.flags, engine.capacity) if stale else copy.copy(engine)
+            engine = (
+                Engine.of(self.networks, self.flags, engine.capacity)
+                if stale
+                else copy.copy(engine)
+            )
             engine.sampler, engine.recalibrate = sampler, False
             if length > engine.capacity:
                 engine.capacity = min(2 * length, engine.target.config.context)

@@ -1,137 +1,84 @@
-"""Real decoding of held-out prompts, during training and after it.
+"""What a run's drafter gains on its held-out prompts, with the trees and lookup of sample.py."""
 
-A falling loss can hide a drafter that fails when it decodes, so τ is what a run reports.
-"""
-
-import copy
 import math
-import shlex
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
-import torch
-
-from formats.checkpoint import BUNDLED, load_drafter
-from data.generate import compute_features
-from data.store import Sample
-from drafter import Drafter
 from beyond.engine import Engine, choose_decoder, warm_up
-from errors import command
-from beyond.extras import Extras
-from support.measure import Result, measure, repetition, speed, tau
-from model import Target
-from trainer.replay import replay
-from support.runtime import Runtime
+from formats.checkpoint import load_drafter, load_extras
+from formats.hub import BUNDLED, DEFAULT_TARGET
 from sampler import Sampler
 from speculative import Decoder
+from support.measure import Result, measure, repetition, speed, tau
+from trainer.report import Student
 
 TREE = 6  # while training, the tree's size is fixed, so that one τ compares with the next
 CALIBRATION_SECONDS = 12.0  # with less time left than this, the size stays fixed at the end too
 FEWEST_ROUNDS = 20  # from fewer, τ says nothing, unless they gained many tokens
-QUICK_TOKENS, FINAL_TOKENS = 48, 96  # of each answer
+TOKENS = 96  # of each answer
 
 
-def _enough(results: list[Result]) -> bool:
-    gains = [gained for result in results for gained in result.accepted]
-    return len(gains) >= FEWEST_ROUNDS or sum(gains) >= 4 * FEWEST_ROUNDS
+def _engine(student: Student) -> Engine:
+    drafter, extras = map(student.as_saved, (student.drafter, student.extras))
+    capacity = max(sample.prompt_length for sample in student.held_out) + TOKENS
+    eager = replace(student.runtime, compile=False)
+    return Engine(eager, student.source.target, drafter, extras, Sampler(), capacity)
 
 
-@dataclass
-class HeldOut:
-    prompts: list[list[int]]
-    target: Target
-    drafter: Drafter
-    extras: Extras
-    saved_as: torch.dtype
-    runtime: Runtime
-    paper: bool
+def tree(student: Student, **other: Any) -> Any:
+    return student.runtime.backend.search(_engine(student).tree(TREE, **other), Sampler())
 
-    def engine(self, tokens: int) -> Engine:
-        """It gets a copy of the drafter, rounded as it is when saved."""
-        like = self.runtime.like(drafter=True)
-        drafter = copy.deepcopy(self.drafter).to(self.saved_as).to(like)
-        extras = copy.deepcopy(self.extras).to(self.saved_as).to(like)
-        eager, capacity = replace(self.runtime, compile=False), max(map(len, self.prompts)) + tokens
-        return Engine(eager, self.target, drafter, extras, Sampler(), capacity)
 
-    def decode(
-        self, decoders: dict[str, Decoder], tokens: int, deadline: float
-    ) -> dict[str, list[Result]]:
-        """The decoders take turns, on the same text: the first writes for its share of the time
-        left, or for a few rounds however late, and the others write as much."""
-        results: dict[str, list[Result]] = {name: [] for name in decoders}
-        for prompt in self.prompts:
-            room, now = min(tokens, self.target.config.context - len(prompt)), time.monotonic()
-            until = now + (deadline - now) / (2 * len(decoders) - 1)
-            for name, decoder in decoders.items():
-                rounds = enumerate(decoder.generate(prompt, room))
-                in_time = takewhile(lambda r, t=until: r[0] < 3 or time.monotonic() < t, rounds)  # type: ignore[misc]
-                results[name].append(measure(gained for _, gained in in_time))
-                room, until = len(results[name][-1].token_ids), math.inf
-            if time.monotonic() > deadline:
-                break
-        return results
+def take_turns(
+    decoders: list[Decoder], prompts: list[list[int]], deadline: float
+) -> list[list[Result]]:
+    """On the same text: the first writes for its share of the time left, or for a few rounds
+    however late, and the others write as much."""
+    results: list[list[Result]] = [[] for _ in decoders]
+    for prompt in prompts:
+        room, now = min(TOKENS, decoders[0].target.config.context - len(prompt)), time.monotonic()
+        until = now + (deadline - now) / (2 * len(decoders) - 1)
+        for decoder, own in zip(decoders, results, strict=True):
+            rounds = enumerate(decoder.generate(prompt, room))
+            in_time = takewhile(lambda r, t=until: r[0] < 3 or time.monotonic() < t, rounds)  # type: ignore[misc]
+            own.append(measure(gained for _, gained in in_time))
+            room, until = len(own[-1].token_ids), math.inf
+        if time.monotonic() > deadline:
+            break
+    return results
 
-    def tau(self, seconds: float) -> float:
-        """A quick look: NaN if it was too quick to tell."""
-        tokens, deadline = QUICK_TOKENS, time.monotonic() + seconds
-        decoders = {"ours": choose_decoder(self.engine(tokens), "ours", self.paper, TREE)}
-        results = self.decode(decoders, tokens, deadline)["ours"]
-        return tau(results) if _enough(results) else math.nan
 
-    def compare(self, deadline: float, lookup: bool) -> dict[str, list[Result]]:
-        """The results of "ours" as sample.py runs it, of "plain", and of "lookup" if asked."""
-        tokens, hurried = FINAL_TOKENS, deadline - time.monotonic() < CALIBRATION_SECONDS
-        engine, size = self.engine(tokens), TREE if hurried else None
-        decoders = {"ours": choose_decoder(engine, "ours", self.paper, size)}
-        decoders["plain"] = choose_decoder(engine, "plain")
-        if lookup:
-            decoders["lookup"] = choose_decoder(engine, "lookup", size=size)
-        for decoder in decoders.values():
-            warm_up(decoder)
-        with self.runtime.threads_for(self.target.config):
-            return self.decode(decoders, tokens, deadline)
+def judge(student: Student, deadline: float) -> dict[str, float]:
+    """Prints what the drafter gains, beside lookup alone, and returns the figures."""
+    figures, config, runtime = {}, student.source.target.config, student.runtime
+    if student.start.target == DEFAULT_TARGET:  # for sample.py, which says if that one is better
+        drafter, extras = (load(BUNDLED, config, runtime) for load in (load_drafter, load_extras))
+        figures["replayed_tau"] = student.replayed(tree(student))
+        figures["bundled_tau"] = student.replayed(tree(student, drafter=drafter, extras=extras))
 
-    def report(self, deadline: float, folder: str, loops: bool) -> dict[str, float]:
-        """Prints what the drafter gains, beside lookup alone, and returns the figures."""
-        results = self.compare(deadline, lookup=True)
-        ours, plain, lookup = results["ours"], results["plain"], results["lookup"]
-        if not _enough(ours):
-            bench = f"{command('bench')} --drafter {shlex.quote(folder)}"
-            print(f"too few rounds were decoded to judge it. Measure it: {bench}")
-            return {}
-        gain, alone = speed(ours) / speed(plain), speed(lookup) / speed(plain)
-        print(
-            f"as sample.py runs it, on {len(ours)} held-out prompts: τ {tau(ours):.2f}, "
-            f"speed-up {gain:.2f}× ({speed(ours):.1f} against {speed(plain):.1f} tokens/s)"
-        )
-        verdict = ", so the drafter adds nothing to it" * (gain < 1.05 * alone)
-        print(f"lookup alone has τ {tau(lookup):.2f} and {alone:.2f}×{verdict}")
-        if loops:
-            print(f"small models loop, which flatters τ: {repetition(plain):.0%} of 4-grams repeat")
-        return {
-            "tau": tau(ours),
-            "default_tau": tau(ours),
-            "speed_up": gain,
-            "lookup_tau": tau(lookup),
-            "lookup_speed_up": alone,
-        }
-
-    def against_bundled(self, samples: list[Sample]) -> dict[str, float]:
-        """The two τ on these responses, played back from their features. sample.py reads them."""
-        engine, figures = self.engine(0), {}
-        drafter, extras = load_drafter(BUNDLED, self.target.config, self.runtime)
-        both = {
-            "replayed_tau": engine.tree(TREE),
-            "bundled_tau": engine.tree(TREE, drafter=drafter, extras=extras),
-        }
-        for name, proposer in both.items():
-            results = []
-            for sample in samples:
-                if (features := sample.features(proposer.taps)) is None:
-                    features = compute_features(self.target, sample.tokens(), proposer.taps)
-                features = features.to(self.runtime.like(drafter=True))
-                results.append(replay(proposer, sample.tokens(), features, sample.prompt_length))
-            figures[name] = tau(results)
+    engine, size = (
+        _engine(student),
+        TREE if deadline - time.monotonic() < CALIBRATION_SECONDS else None,
+    )
+    ways = {"ours": size, "plain": None, "lookup": size}
+    decoders = [warm_up(choose_decoder(engine, name, size=ways[name])) for name in ways]
+    prompts = [sample.tokens()[: sample.prompt_length].tolist() for sample in student.held_out]
+    with runtime.threads_for(config):
+        ours, plain, lookup = take_turns(decoders, prompts, deadline)
+    gains = [gained for result in ours for gained in result.accepted]
+    if len(gains) < FEWEST_ROUNDS and sum(gains) < 4 * FEWEST_ROUNDS:
+        print("too few rounds were decoded to judge it")
         return figures
+    gain, alone = speed(ours) / speed(plain), speed(lookup) / speed(plain)
+    print(
+        f"as sample.py runs it, on {len(ours)} held-out prompts: τ {tau(ours):.2f}, "
+        f"speed-up {gain:.2f}× ({speed(ours):.1f} against {speed(plain):.1f} tokens/s)"
+    )
+    verdict = ", so the drafter adds nothing to it" * (gain < 1.05 * alone)
+    print(f"lookup alone has τ {tau(lookup):.2f} and {alone:.2f}×{verdict}")
+    if student.start.text:
+        print(f"small models loop, which flatters τ: {repetition(plain):.0%} of 4-grams repeat")
+    figures |= {"tau": tau(ours), "default_tau": tau(ours), "speed_up": gain}
+    return figures | {"lookup_tau": tau(lookup), "lookup_speed_up": alone}

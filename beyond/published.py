@@ -11,16 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from beyond.trees import Candidates, TreeProposer
 from drafter import Attend, Drafter, KeysValues, block_mask
+from formats.configs import PublishedConfig
 from formats.weights import fill, pop_vocabulary, read_index, without_weights
 from model import Mask, Rotary, Target
-from formats.configs import PublishedConfig
 from speculative import Draft, Proposer, chain
-from beyond.trees import Candidates, TreeProposer
-
-
-
-
 
 
 class PublishedDrafter(Drafter):

@@ -24,10 +24,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from beyond import lookup
-from drafter import Drafter
 from beyond.extras import Extras
-from model import Target
 from beyond.pace import Pacer
+from drafter import Drafter
+from model import Target
 from speculative import Draft, Proposer, Round
 
 LOOKUP_DEPTH = 11  # lookup goes on past the end of a shorter block, to this depth

@@ -1,9 +1,9 @@
 """The back end of a CPU: packed copies of the networks, and our C wherever the guard allows it.
 
-    found                                           runs
-    nothing changed                                 the C
-    an edit or a patch; no compiler; a tiny model   the Python as it now is, on packed matrices
-    a hook, an own method, another class or dtype   the user's own modules
+found                                           runs
+nothing changed                                 the C
+an edit or a patch; no compiler; a tiny model   the Python as it now is, on packed matrices
+a hook, an own method, another class or dtype   the user's own modules
 """
 
 import copy
@@ -83,7 +83,11 @@ class CpuBackend(Backend):
             return _around(network, self.unpack(network.model))
         module = network.twin if isinstance(network, InC) else network
         ours = Packed, packing.Norm, packing.LeanNorm
-        return packing.unpacked(module) if any(isinstance(m, ours) for m in module.modules()) else module
+        return (
+            packing.unpacked(module)
+            if any(isinstance(m, ours) for m in module.modules())
+            else module
+        )
 
     def search(self, proposer: Any, sampler: Sampler) -> Any:
         if type(proposer) is not TreeProposer or not isinstance(proposer.target, TargetInC):

@@ -77,10 +77,6 @@ def build(lanes: int) -> ctypes.CDLL:
     return built
 
 
-
-
-
-
 def call(name: str, *arguments: object, lanes: int | None = None) -> None:
     """Runs a function of the C on torch's threads."""
     if getattr(build(lanes or native_lanes()), name)(*arguments, torch.get_num_threads()):
@@ -121,10 +117,6 @@ def for_torch(*tensors: Tensor | None) -> bool:
     """Whether the work is being traced, or needs a gradient."""
     learning = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     return learning or torch.compiler.is_compiling()
-
-
-
-
 
 
 class Packed(nn.Module):
@@ -227,8 +219,6 @@ class Rounded(Prefetching):
     def unpack(self) -> Tensor:
         whole = self.packed.permute(0, 4, 2, 1, 3).flatten(0, 2).flatten(1)
         return (whole * self.units[:, None])[: self.outputs, : self.inputs]
-
-
 
 
 class Norm(nn.Module):

@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cpu import kernel
-from errors import note
 from cpu.kernel import Norm, Packed, Prefetching, Wide, for_torch
+from errors import note
 from support.runtime import SMALLEST
 
 _SMALLEST_ROUNDED = 2**16  # apart, so that lowering SMALLEST alone changes no draft
@@ -60,8 +60,6 @@ class Single(Packed):
 
     def multiply(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
-
-
 
 
 @functools.cache
@@ -124,14 +122,6 @@ class LeanNorm(nn.Module):
         return torch.addcdiv(self.floor.new_zeros(()), x * weight, size, value=len(weight) ** 0.5)
 
 
-
-
-
-
-
-
-
-
 def converted(module: Any, convert: Callable[[Any], Any], shared: Any = None) -> Any:
     """A copy of a tree of modules, with `convert` of each in its place. The weights that are left
     share their memory with the original's, and those that were tied stay so."""
@@ -150,7 +140,7 @@ def converted(module: Any, convert: Callable[[Any], Any], shared: Any = None) ->
 
 def packed(module: nn.Module) -> Any:
     """With packed weights, half of a step in Python is overhead, so the norms are replaced too."""
-    head = getattr(module, "lm_head", None)
+    head: Any = getattr(module, "lm_head", None)
 
     def convert(part: Any) -> Any:
         if type(part) is nn.RMSNorm and part.elementwise_affine and part.weight.dim() == 1:

@@ -99,7 +99,12 @@ class SearchInC(TreeProposer):
         self.capacity = capacity
         if not self.slots:
             return
-        config, stack, search, inject = self.drafter.config, self.drafter.stack, self.search, self.injection
+        config, stack, search, inject = (
+            self.drafter.config,
+            self.drafter.stack,
+            self.search,
+            self.injection,
+        )
         self.rotary = Rotary(config, torch.arange(capacity + config.block), torch.float32)
         self.job = stack.job(stack.stores(self.cache.layers, 1), ())  # which holds its arrays
         search.block = inject.layers = self.job  # two copies

@@ -5,7 +5,7 @@ import functools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -52,8 +52,8 @@ def epoch_order(count: int, seed: int, epoch: int) -> list[int]:
 
 @dataclass
 class Batches:
-    samples: Sequence[Sample]
-    target: Target
+    samples: Sequence[Sample] = field(repr=False)
+    target: Target = field(repr=False)
     taps: Sequence[int]
     vocabulary: Tensor | None
     size: int  # samples a step, over all processes
@@ -67,7 +67,9 @@ class Batches:
 
     def pick(self, step: int) -> tuple[list[Sample], random.Random]:
         """A step's samples, from a new order in each epoch, and its random numbers."""
-        if turn_to := getattr(self.samples, "turn_to", None):  # a long run's change: see fresh.py
+        if turn_to := getattr(
+            self.samples, "turn_to", None
+        ):  # a long run's change: trainer/fresh.py
             turn_to(step)
         rng, count = random.Random(f"{self.seed} step {step}"), len(self.samples)
         turns = (divmod(i, count) for i in range(step * self.size, (step + 1) * self.size))
@@ -93,9 +95,8 @@ class Batches:
             yield Batch(*(t.to(device) for t in batch)), part == self.parts[-1]
 
     def padded_features(self, samples: list[Sample], tokens: Tensor) -> Tensor:
-        """From one pass of the target, if none are stored and `features` is not a subclass's."""
-        stored = any(layer_path(sample.shard, self.taps[0]).exists() for sample in samples)
-        if stored or type(self).features is not Batches.features:
+        """From one pass of the target, if none are stored."""
+        if any(layer_path(sample.shard, self.taps[0]).exists() for sample in samples):
             return pad_sequence([self.features(sample) for sample in samples], batch_first=True)
         return batch_features(self.target, tokens, self.taps)
 

@@ -6,12 +6,11 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
-from formats.chat import Prompt
 from data.prompts import to_prompt
 from data.readers import read_prompts, read_rows
 from errors import UserError, first_line, note
+from formats.chat import Prompt
 from support.files import cache_folder, write_files
-from support.flags import SampleFlags, each
 
 SITE = "https://raw.githubusercontent.com/"
 MAX_BYTES = 2**24
@@ -80,5 +79,3 @@ def load_prompts(name: str, key: str | None = None, skip_empty: bool = False) ->
         return read_prompts(Path(name).expanduser(), key, skip_empty)
     rows, ids = read_rows(fetch(benchmark)), benchmark.task_ids
     return [to_prompt(row, where) for row, where in rows if not ids or row["task_id"] in ids]
-
-

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from formats.chat import Chat
 from data.openings import common_words, draw_opening
+from formats.chat import Chat
 from model import Cache, Target, causal
 from sampler import on_host
 

@@ -8,24 +8,24 @@ import random
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from formats.chat import Chat, Prompt
-from cpu.guard import _edits
 from data.generate import Row, compute_features, self_prompted, write_rows
 from data.openings import read_openings
 from data.store import VERSION, Shard, feature_files, layer_path, read_shards, write_shard
 from errors import UserError, note
-from support.files import remove_orphans, cache_folder, read_tensors, write_files
-from model import Target
-from support.runtime import World
+from formats.chat import Chat, Prompt
 from formats.tokenizer import vocabulary_files
 from formats.weights import weight_files
+from model import Target
+from support import release
+from support.files import cache_folder, read_tensors, remove_orphans, write_files
+from support.runtime import World
 
 BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 FIRST_BATCH = 8  # under a time limit, a small batch goes first, to learn the speed
@@ -48,9 +48,9 @@ def _hash_once(path: Path, *version: int) -> bytes:
 class Source:
     """Everything that decides what the samples are. Sample i is the same in every run."""
 
-    target: Target
+    target: Target = field(repr=False)
     chat: Chat
-    prompts: list[Prompt] | None  # None: the target writes its own
+    prompts: list[Prompt] | None = field(repr=False)  # None: the target writes its own
     response_tokens: int
     length: int  # of prompt and response together
     # Where its self-written samples begin, among all that the target could write. Only long runs
@@ -72,7 +72,7 @@ class Source:
         first = f" {self.first}" * bool(self.first)
         dtype = str(self.target.norm.weight.dtype).removeprefix("torch.float32")
         described = json.dumps([prompts, template, sizes], default=str)
-        edits = "".join(_edits("model.py", "data/generate.py").values())  # they write other text
+        edits = "".join(release.edits("model.py", "data/generate.py").values())  # other text
         digest.update((described + dtype + first + edits).encode())
         return digest.hexdigest()[:16]
 

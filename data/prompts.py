@@ -2,20 +2,16 @@
 
 import ast
 import contextlib
-import csv
-import gzip
 import io
 import json
 import re
 import sys
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any, cast
 
+from errors import UserError, note
 from formats.chat import Messages, Prompt
 from support.flags import SampleFlags, each
-from errors import UserError, first_line, note
 
 MAX_PROMPT = 2**21  # characters: about half a million tokens
 MAX_NESTING = 32
@@ -44,10 +40,6 @@ class _Asked(list[dict[str, Any]]):
     """A conversation up to the point where the target takes over."""
 
     closing: Messages  # the assistant's messages that followed
-
-
-
-
 
 
 def read_input(flags: SampleFlags) -> list[Prompt]:
@@ -116,22 +108,6 @@ def check_text(text: str, name: object, first: int) -> None:
     if bad := re.search("[\x00\ud800-\udfff]", text):
         line = first + text.count("\n", 0, bad.start())
         raise UserError(f"{name}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.")
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 def fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,7 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from data.prompts import KEYS, ROLES, NoPrompt, as_text, check_text, column, fold_keys, is_turn, parse, prompt_part, to_prompt
+from data.prompts import (
+    KEYS,
+    ROLES,
+    NoPrompt,
+    as_text,
+    check_text,
+    column,
+    fold_keys,
+    is_turn,
+    parse,
+    prompt_part,
+    to_prompt,
+)
 from errors import UserError, first_line, note
 from formats.chat import Prompt
 
@@ -215,5 +227,3 @@ def read_array(file: IO[str], path: Path) -> Iterator[tuple[Any, str]]:
             raise UserError(f"{where}: expected {expected!r} or the array's end. {fix}")
         (row, at), expected = parse(text, found.end(), where, fix), ","
         yield row, where
-
-

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from errors import UserError
-from support.files import Writer, read_notes, check_version, open_tensors, tensor_file, write_files
+from support.files import Writer, check_version, open_tensors, read_notes, tensor_file, write_files
 
 VERSION = 1
 

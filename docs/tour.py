@@ -8,6 +8,7 @@
 # %%
 import statistics
 import sys
+import tempfile
 import timeit
 from collections import Counter
 from dataclasses import replace
@@ -28,7 +29,7 @@ from train import train_drafter
 
 DRAWS, STEPS, TOKENS = 150, 150, 64  # lower these for a quicker tour
 model = load(drafter="bundled", device="cpu")
-target, drafter = model.target, model.drafter
+target, drafter = model.network(), model.drafter  # model.target is plain torch, and slower
 assert drafter
 taps, like = drafter.config.taps, target.norm.weight  # `like` lends its dtype and device
 
@@ -221,6 +222,17 @@ for x, y in held_out:
 hits = torch.cat(graded).float()  # (anchors, slots)
 for title, share in (("right", hits.mean(0)), ("and all before it", hits.cumprod(1).mean(0))):
     print(f"   {title:17}", *(f"{x:4.0%}" for x in share), f" 1 + their sum: {1 + share.sum():.2f}")
+
+# %% [markdown]
+# A drafter in memory decodes as any other does, and one call saves it for `sample.py --drafter`.
+
+# %%
+mine = load(drafter=student, device="cpu")
+answer = mine.answer("Write a Python function that reverses a tuple.", max_new_tokens=TOKENS)
+with tempfile.TemporaryDirectory() as folder:  # to keep it, name one of your own
+    mine.save_drafter(folder)
+    saved = sorted(path.name for path in Path(folder).iterdir())
+print(f"   With sample.py's trees and lookup, τ is {answer.tau:.2f}. It is saved as", *saved)
 
 # %% [markdown]
 # ## 9. Exercises

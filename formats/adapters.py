@@ -82,10 +82,14 @@ def with_base(folder: Path) -> Path:
         merged = "if the weights beside it include the adapter, move adapter_config.json away."
         fix += merged if beside else "merge the two with PEFT."
         cause = str(error).split(". ")[0]
-        raise UserError(f"{config.path}: its base, {name}, cannot be loaded ({cause}). {fix}") from None
+        raise UserError(
+            f"{config.path}: its base, {name}, cannot be loaded ({cause}). {fix}"
+        ) from None
     files: dict[str, Path] = {}
     for place in (base, folder):
-        paths = filter(Path.is_file, (*place.iterdir(), *place.glob("additional_chat_templates/*.jinja")))
+        paths = filter(
+            Path.is_file, (*place.iterdir(), *place.glob("additional_chat_templates/*.jinja"))
+        )
         wanted = (
             p for p in paths if place is base or not (p in beside or p.match("model.safetensors*"))
         )
@@ -103,5 +107,3 @@ def with_base(folder: Path) -> Path:
         if not link.exists():
             write_files(link.parent, {link.name: partial(shutil.copyfile, path)})
     return links
-
-

@@ -13,8 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from errors import UserError, first_line, note, note_once
+from formats.tokenizer import any_of, any_tokenizer, tokenizer_config
 from support.files import read_json, read_text
-from formats.tokenizer import any_tokenizer, tokenizer_config, any_of
 
 Messages = list[dict[str, Any]]
 

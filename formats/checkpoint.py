@@ -11,7 +11,17 @@ from torch import Tensor
 
 from drafter import Drafter, DrafterConfig
 from errors import ALIASES, UserError, note
-from formats.configs import Config, ForeignConfig, PublishedConfig, drafter_json, drafter_values, kind_of, read_drafter_config, read_target_config, target_json
+from formats.configs import (
+    Config,
+    ForeignConfig,
+    PublishedConfig,
+    drafter_json,
+    drafter_values,
+    kind_of,
+    read_drafter_config,
+    read_target_config,
+    target_json,
+)
 from formats.hub import find_folder
 from formats.weights import fill, in_dtype, read_index, read_tensor, stored_tensors, without_weights
 from model import Target, TargetConfig
@@ -45,7 +55,9 @@ def lasting_name(name: str) -> str:
 
 
 def read_origin(folder: Path) -> Origin | None:
-    config = Config(folder / "config.json") if kind_of(folder) == "eagle3" else drafter_values(folder)
+    config = (
+        Config(folder / "config.json") if kind_of(folder) == "eagle3" else drafter_values(folder)
+    )
     if not (values := config.section("nanodflash")):
         verifier = Config(config.path, config.section("speculators_config")).section("verifier")
         return Origin(name) if isinstance(name := verifier.get("name_or_path"), str) else None

@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 from drafter import DFLARE, DFLASH, DrafterConfig
 from errors import UserError
-from support.files import read_json
-from support.flags import MAX_BLOCK
 from formats.rope import Llama3Scaling, UntruncatedYarn, YarnScaling
+from formats.tokenizer import added_tokens, tokenizer_config
 from formats.weights import read_index
 from model import StackConfig, TargetConfig
-from formats.tokenizer import added_tokens, tokenizer_config
+from support.files import read_json
+from support.flags import MAX_BLOCK
 
 MAX_LAYERS, MAX_SIZE = 512, 2**24
 _VARIANT = "NanoDFlashVariantModel"  # the architecture of what is neither DFlash nor DFlare

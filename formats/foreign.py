@@ -21,16 +21,14 @@ from torch import Tensor, nn
 
 from errors import NO_MEMORY, UserError, first_line
 from formats.configs import Config, ForeignConfig, with_stops
-from support.files import json_file
-from support.flags import DecodingFlags
 from formats.weights import NO_PICKLES, weight_files
 from model import Cache, Target, TargetConfig, causal
+from support.files import json_file
+from support.flags import DecodingFlags
 
 LONGEST_CHAIN = 32  # of a longer pass, such as a prompt's, no state is kept to go back to
 # Their passes of several tokens differ from single steps, by too little or too late for the trial.
 INEXACT = ("mamba", "falcon_mamba", "jamba", "zamba", "recurrent_gemma", "openai-gpt", "doge")
-
-
 
 
 @contextlib.contextmanager

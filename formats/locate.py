@@ -22,12 +22,13 @@ from formats.configs import ForeignConfig, PublishedConfig, kind_of, read_target
 from formats.hub import BUNDLED, DEFAULT_TARGET, find_folder
 from formats.tokenizer import Tokenizer, any_tokenizer
 from model import TargetConfig
-from support.backend import Networks
 from support import release
+from support.backend import Networks
 from support.files import json_file, read_json, write_files
 from support.flags import TRAINED, DecodingFlags, dashed
 
 OUT = Path("out")
+TRIAL = "trial.txt"  # beside the seeds of an experiment, whose drafters are nobody's default
 _TITLES = {"dflash": "DFlash", "dflare": "DFlare", "eagle3": "EAGLE-3", "model": "a smaller model"}
 
 
@@ -64,7 +65,7 @@ def trained_drafters(target: str | None = None, kind: str | None = None) -> list
     found = []
     for weights in OUT.glob("**/model.safetensors"):
         folder = weights.parent
-        if any(part.startswith(".partial") for part in folder.parts):
+        if any(x.startswith(".partial") for x in folder.parts) or (folder.parent / TRIAL).exists():
             continue
         with contextlib.suppress(UserError):  # a target, or not ours
             origin = checkpoint.read_origin(folder)
@@ -135,8 +136,6 @@ def _suggest_one(config: TargetConfig) -> None:
                 return note(f"this model has a known shape. If it is a fine-tune, try {fits}")
 
 
-
-
 @dataclass
 class Setup:
     flags: DecodingFlags
@@ -182,7 +181,9 @@ class Setup:
         if flags.compile and isinstance(config, ForeignConfig):
             raise UserError(f"--compile needs a target that model.py runs, unlike {name}. Drop it.")
         if flags.compile and runtime.packs:
-            note("decoding ignores --compile, as a CPU is faster without it. Add --no-tune to insist.")
+            note(
+                "a CPU decodes faster without --compile, so it is ignored. Add --no-tune to insist"
+            )
         if base and origin and lasting_name(base) == origin.target:
             note(f"{name} is an adapter, so it takes the drafter of its base, {base}")
         elif origin and lasting_name(name) != origin.target and not _moved(origin):
@@ -208,10 +209,12 @@ class Setup:
         given = prompt if isinstance(prompt, Mapping) else {"input_ids": prompt}
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it is no array of numbers
             if len(ids := torch.as_tensor(given.get("input_ids"))):
-                whole = not ids.is_floating_point() and ids.numel() == ids.shape[-1] < self.config.context
+                whole = (
+                    not ids.is_floating_point()
+                    and ids.numel() == ids.shape[-1] < self.config.context
+                )
                 if not (whole and 0 <= ids.min() <= ids.max() < (self.chat.rows or 2**31)):
-                    limits = f"fewer than {self.config.context} ids, each from 0 to below {self.chat.rows}"
-                    raise UserError(f"the prompt's ids are not one text. Give a row of {limits}.")
+                    limits = f"under {self.config.context} ids, from 0 to below {self.chat.rows}"raise UserError(f"the prompt's ids are not one text. Give a row of {limits}.")
                 unpadded = torch.as_tensor(given.get("attention_mask", ids >= 0)) > 0
                 return ids[unpadded].long().tolist()
         return []
@@ -243,7 +246,10 @@ class Setup:
                 raise UserError(f"the target is on {runtime.device}. Move the drafter there.")
             which = "in memory"
         elif self.drafter:
-            drafter, kind = checkpoint.load_drafter(self.drafter, config, runtime), kind_of(self.drafter)
+            drafter, kind = (
+                checkpoint.load_drafter(self.drafter, config, runtime),
+                kind_of(self.drafter),
+            )
             if not getattr(flags, "reference", False):
                 extras = checkpoint.load_extras(self.drafter, config, runtime)
             title = "DSpark" if hasattr(drafter, "markov_head") else _TITLES[kind]
@@ -275,7 +281,9 @@ class Setup:
             words = " ".join(f"{dashed(name)} {value:g}" for name, value in advised.items())
             note(f"the target's generation_config.json recommends other settings: {words}")
         networks = Networks(runtime.backend, target, drafter, extras)
-        for name in ["drafter"] * own + ["target"] * (self.model is not None):  # the caller has them
+        for name in ["drafter"] * own + ["target"] * (
+            self.model is not None
+        ):  # the caller has them
             networks.lend(name)
         return networks
 

@@ -59,5 +59,3 @@ class UntruncatedYarn(YarnScaling):
         high = min(n * math.log(period / self.beta_slow, self.rope_theta), 2 * n - 1)
         slowed = (torch.arange(n, device=frequencies.device) - low) / (high - low or 0.001)
         return frequencies.lerp(frequencies / self.factor, slowed.clamp(0, 1))
-
-

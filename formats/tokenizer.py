@@ -13,8 +13,8 @@ import regex
 import tiktoken
 
 from errors import UserError
-from support.files import read_json
 from speculative import Round
+from support.files import read_json
 
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # SmolLM2 cuts out every digit first, so a space before a digit is at the end of its piece.
@@ -150,8 +150,6 @@ class Tokenizer:
         return Stream(self)
 
 
-
-
 def vocabulary_files(folder: Path) -> list[Path]:
     others = sorted(path for pattern in VOCABULARIES for path in folder.glob(pattern))
     return [path] if (path := folder / "tokenizer.json").exists() or not others else others
@@ -188,7 +186,9 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("(" + ("|".join(map(re.escape, options)) or "(?!)") + ")")
 
 
-def until_stop(stops: Sequence[str], rounds: Iterator[Round], tokenizer: Tokenizer) -> Iterator[Round]:
+def until_stop(
+    stops: Sequence[str], rounds: Iterator[Round], tokenizer: Tokenizer
+) -> Iterator[Round]:
     """An answer ends with the token that completes one of the strings within it."""
     text, needles = bytearray(), list(map(os.fsencode, stops))
     for gained in rounds:

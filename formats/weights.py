@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from errors import UserError
-from support.files import open_tensors, read_json
 from model import StackConfig
+from support.files import open_tensors, read_json
 
 Index = dict[str, tuple[Path, tuple[int, ...]]]  # each tensor's file and shape
 NO_PICKLES = "Pickled weights (.bin, .pt) and GGUF are never opened: convert them to safetensors."
@@ -51,10 +51,6 @@ def read_index(folder: Path) -> Index:
 def read_tensor(index: Index, name: str) -> Tensor:
     with open_tensors(index[name][0]) as file:
         return file.get_tensor(name)
-
-
-
-
 
 
 def stored_parts(name: str, rows: int, config: StackConfig, prefix: str) -> dict[str, int]:

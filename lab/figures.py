@@ -1,9 +1,9 @@
 """Draws the manual's pictures from recorded runs. Needs matplotlib, and decodes nothing.
 
-    python figures.py
-    python figures.py --drafter out/dflare --sample answer.jsonl --bench bench.jsonl
+    python -m lab.figures
+    python -m lab.figures --drafter out/dflare --sample answer.jsonl --bench bench.jsonl
 
---sample, --bench and --compare are what sample.py, bench.py and baselines/compare.py printed
+--sample, --bench and --compare are what sample.py, bench.py and lab/race.py printed
 with --json. With --drafter, only that and the files that you name are drawn, into out/figures.
 """
 
@@ -17,19 +17,20 @@ from typing import Any
 
 import torch
 
-from formats.checkpoint import BUNDLED, find_folder, read_origin
-from formats.configs import read_drafter_config
 from drafter import block_mask
 from errors import UserError, note, run
+from formats.checkpoint import read_origin
+from formats.configs import read_drafter_config
+from formats.hub import BUNDLED, find_folder
+from formats.locate import target_name
+from formats.tokenizer import Tokenizer, any_tokenizer
+from formats.weights import read_index, read_tensor
+from lab.peers import installed
 from support.files import read_text, write_files
 from support.flags import flag, parse
-from formats.locate import target_name
-from lab.peers import installed
 from trainer.runs import LOG
-from formats.tokenizer import Stream, Tokenizer, any_tokenizer
-from formats.weights import read_index, read_tensor
 
-DOCS = Path(__file__).parent / "docs"
+DOCS = Path(__file__).parent.parent / "docs"
 COLUMNS, MOST_LINES = 88, 60  # of the answer
 SHADES = ("#b5e3bd", "#b9d8f5")  # rounds take turns
 Axes = Any  # matplotlib is imported only when it is needed
@@ -78,7 +79,7 @@ def read_records(path: Path, writer: str, **checks: Check) -> list[Record]:
 
 def pieces(record: Record, tokenizer: Tokenizer) -> Iterator[tuple[str, int, bool]]:
     """Each token's text, its round, and whether it ends the round, as the target's own does."""
-    stream, tokens = Stream(tokenizer), iter(record["token_ids"])
+    stream, tokens = tokenizer.stream(), iter(record["token_ids"])
     for turn, gained in enumerate([1, *record["accepted"]]):
         for place, token in zip(range(gained), tokens, strict=False):
             yield stream.push([token], False), turn, place == gained - 1
@@ -154,7 +155,7 @@ def _depth(axes: Axes, rows: list[Record]) -> None:
 
 
 def fusion(axes: Axes, folder: Path) -> None:
-    taps = read_drafter_config(folder, flare=True).taps
+    taps = read_drafter_config(folder).taps
     shares = read_tensor(read_index(folder), "layer_fusion_weights").float().softmax(-1)
     axes.imshow(shares.numpy(), cmap="Blues", vmin=0, aspect="auto")
     for layer, row in enumerate(shares.tolist()):
@@ -194,8 +195,14 @@ def _need_matplotlib() -> None:
         raise UserError("the pictures need matplotlib. Run: pip install matplotlib")
 
 
+def check_picture(path: Path) -> None:
+    _need_matplotlib()
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"--plot {path} is no picture. Name a .png, .svg or .pdf file.")
+
+
 def draw_curves(groups: dict[str, list[Path]], path: Path) -> None:
-    """For ablate.py --compare: a colour for each drafter, and a line for each of its seeds."""
+    """For ablate.py --plot: a colour for each drafter, and a line for each of its seeds."""
 
     def curves(axes: Axes) -> None:
         for colour, (name, runs) in enumerate(groups.items()):
@@ -207,9 +214,6 @@ def draw_curves(groups: dict[str, list[Path]], path: Path) -> None:
         axes.set(xlabel="step", ylabel="loss")
         _finish(axes, "Each run's own loss, on held-out samples")
 
-    _need_matplotlib()
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"--plot {path} is no picture. Name a .png, .svg or .pdf file.")
     write_files(path.parent, {path.name: partial(draw, curves)})
 
 
@@ -239,7 +243,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         checks = {"set": is_name, "method": is_name, "accepted_by_slot": list_of(is_number)}
         pictures["slots.png"] = partial(slots, rows=read_records(path, "bench.py --json", **checks))
     if path := recorded("compare"):
-        costs = read_records(path, "python -m baselines.compare --json", method=is_name)
+        costs = read_records(path, "python -m lab.race --json", method=is_name)
         pictures["drafting.png"] = partial(drafting, rows=costs)
     write_files(Path(out), {name: partial(draw, p) for name, p in pictures.items()})
     note(f"drew {', '.join(pictures)} in {out}")

@@ -1,7 +1,7 @@
 """Everything that needs a GPU, in one command and with no network. Prints tables for the docs.
 
-    python gpu_check.py
-    python gpu_check.py --device cpu --small   # a rehearsal
+    python -m lab.gpu_check
+    python -m lab.gpu_check --device cpu --small   # a rehearsal
 
 Runs the CUDA tests, trains a scratch target and both drafters, benchmarks them eager and compiled,
 and times a round against a plain step at Qwen3-4B's shape. It works in a temporary folder.
@@ -23,18 +23,19 @@ from typing import Any
 import torch
 
 from beyond.calibrate import step_job, time_jobs
-from drafter import Drafter, DrafterConfig, spread_taps
 from beyond.engine import Engine, warm_up
+from drafter import Drafter, DrafterConfig, spread_taps
 from errors import UserError, note, run
-from support.flags import POSITIVE, flag, number, parse
-from model import StackConfig, Target, TargetConfig
 from lab.peers import installed
-from trainer.recipe import _parameters
-from support.runtime import Runtime
-from sampler import Sampler
 from lab.tables import markdown
+from model import StackConfig, Target, TargetConfig
+from sampler import Sampler
+from support.changes import PACKAGE
+from support.flags import POSITIVE, flag, number, parse
+from support.runtime import Runtime
+from trainer.recipe import parameters
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parent.parent
 QWEN3_4B = StackConfig(
     vocab_size=151936, width=2560, mlp_width=9728, layers=36,
     heads=32, kv_heads=8, head_dim=128, context=40960,
@@ -68,7 +69,7 @@ def python(folder: str, *arguments: object) -> str:
 
 
 def script(name: str) -> list[str]:
-    return ["-m", f"{__package__}.{name}"] if __package__ else [str(HERE / f"{name}.py")]
+    return ["-m", "nanodflash", name] if PACKAGE else [str(HERE / f"{name}.py")]
 
 
 def scratch_table(
@@ -84,7 +85,7 @@ def scratch_table(
             for mode in modes:
                 methods = ["ours", "paper", "lookup"] + ["transformers"] * installed("transformers")
                 if mode == "compiled":  # each method costs a compilation
-                    methods = ["ours", "--compile"]
+                    methods = ["ours", "--compile", *["--no-tune"] * (device == "cpu")]
                 bench = [*script("bench"), *common, "--json", *size, "--methods", *methods]
                 for row in map(json.loads, python(folder, *bench).splitlines()):
                     keys = "tokens_per_second", "speed_up", "tau"
@@ -126,9 +127,9 @@ def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B, length: int = 12
 def _fitted(runtime: Runtime, free: float) -> tuple[Runtime, StackConfig]:
     """16-bit weights, and as many of Qwen3-4B's layers as leave room for the drafter and caches."""
     runtime = replace(runtime, dtype=torch.float16) if runtime.dtype == torch.float32 else runtime
-    drafter = _parameters(replace(QWEN3_4B, layers=6), False) * runtime.like(drafter=True).itemsize
+    drafter = parameters(replace(QWEN3_4B, layers=6), False) * runtime.like(drafter=True).itemsize
     for layers in range(QWEN3_4B.layers, 5, -1):
-        if 2 * _parameters(shape := replace(QWEN3_4B, layers=layers)) + drafter + 3e9 < free:
+        if 2 * parameters(shape := replace(QWEN3_4B, layers=layers)) + drafter + 3e9 < free:
             break
     return runtime, shape
 
@@ -152,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not flags.small:
         runtime, shape = _fitted(runtime, torch.cuda.mem_get_info()[0])
     for length, compile in itertools.product(_LENGTHS, (False, True)):
-        how = replace(runtime, compile=compile)
+        how = replace(runtime, compile=compile, tuned=False)
         about = f"{shape.layers} layers of width {shape.width}, random weights"
         print(f"{about}, length {length}, {how}")
         print(f"\n{cost_table(how, shape, length)}\n", flush=True)

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from errors import UserError
-from support.measure import Result, measure
-from support.runtime import Runtime, spinning
+from formats.tokenizer import any_tokenizer
 from sampler import Sampler
 from speculative import Round
-from formats.tokenizer import any_tokenizer
+from support.measure import Result, measure
+from support.runtime import Runtime, spinning
 
 Method = Callable[[Sequence[int], int, int], Result]  # (prompt, max_new_tokens, seed)
 # The fastest of four settings, on bench.py's built-in prompts.

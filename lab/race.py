@@ -1,16 +1,13 @@
 """EAGLE-3, DFlash and DFlare with equal data and equal training time, on one verifier.
 
-    python -m baselines.compare      # stop it at any time: it goes on where it was
+    python -m lab.race   # stop it at any time: it goes on where it was
 
 train.py trains each drafter from each seed. Then all take turns at the test prompts, as bench.py's
 methods do, each as one greedy chain with no extension. Leave the machine idle: a clock ends a run.
-The drafters are kept by their flags, so after an edit to the training, delete --out.
 """
 
-import contextlib
 import json
 import statistics
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,21 +17,22 @@ import torch
 from torch import Tensor
 
 import speculative
-import train
-from ablate import _digest
 from bench import PROMPTS, Runner, take_turns
-from formats.chat import Prompt
-from formats.checkpoint import DEFAULT_TARGET, kind_of, load_drafter_
+from beyond.engine import Engine, choose_decoder
+from beyond.extras import Extras
 from data.benchmarks import load_prompts
 from drafter import Drafter
-from beyond.engine import Engine, choose_decoder
 from errors import UserError, run
-from beyond.extras import Extras
-from support.flags import COUNT, POSITIVE, BenchFlags, flag, number, parse
+from formats.chat import Prompt
+from formats.checkpoint import load_drafter
+from formats.configs import kind_of
+from formats.hub import DEFAULT_TARGET
 from formats.locate import Setup
-from trainer.runs import LOG, STATE
-from speculative import Draft, Proposer
 from lab.tables import markdown
+from lab.trials import trained
+from speculative import Draft, Proposer
+from support.flags import COUNT, POSITIVE, BenchFlags, flag, number, parse
+from trainer.runs import LOG
 
 NAMES = {"eagle3": "EAGLE-3", "dflash": "DFlash", "dflare": "DFlare"}
 LENGTHS = (1, 3, 5, 7, 11, 15)  # of the drafts that are timed
@@ -56,7 +54,7 @@ class CompareFlags:
     )
     limit: int = flag(10, "prompts from each", COUNT)
     max_new_tokens: int = flag(128, "the longest answer", number(int, 2))
-    out: str = flag("comparison", "for the drafters; sample.py would use one under ./out")
+    out: str = flag("comparison", "where the drafters are kept", metavar="DIR")
     data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
     json: bool = flag(False, "print JSON lines")
     drafters: Sequence[str] = flag(
@@ -64,24 +62,19 @@ class CompareFlags:
     )
 
 
-def trained(flags: CompareFlags, kind: str, *more: str) -> Path:
-    """A run's folder, which is named after its flags. A finished one has no state."""
-    words = [f"--drafter={kind}", f"--target={flags.target}", f"--samples={flags.samples}", *more]
+def _trained(flags: CompareFlags, kind: str, budget: str, seed: int) -> Path:
+    words = [f"--drafter={kind}", f"--target={flags.target}", f"--samples={flags.samples}", budget]
     words += [f"--layers={flags.layers}", "--head-width=0"] * (kind != "eagle3")
-    words += [f"--device={flags.device}"] * bool(flags.device)
-    folder = Path(flags.out, f"{kind}-{_digest(words)}")
-    if (folder / STATE).exists() or not (folder / "config.json").exists():
-        words += ["--resume"] * folder.exists()
-        train.main([*words, f"--out={folder}", f"--data={flags.data}", "--evaluations=1"])
-        (folder / STATE).unlink()
-    return folder
+    return trained(
+        words + [f"--device={flags.device}"] * bool(flags.device), seed, flags.out, flags.data
+    )
 
 
 class _Narrow(Proposer):
     """The papers' chain under EAGLE-3's draft vocabulary, so that all pay for the same head."""
 
     def __init__(self, engine: Engine, drafter: Drafter, vocabulary: Tensor) -> None:
-        super().__init__(engine.target, engine.tuned(drafter))
+        super().__init__(engine.target, engine.network(drafter))
         self.ids, extras = vocabulary, Extras(drafter.config, vocabulary)
         self.head = engine.tree(2, drafter=None, extras=extras).frequent
 
@@ -90,15 +83,9 @@ class _Narrow(Proposer):
         return speculative.chain(torch.cat([text[length], self.ids[logits.argmax(-1)]]))
 
 
-def chain(
-    setup: Setup,
-    engine: Engine,
-    folder: Path,
-    drafts: int | None = None,
-    vocabulary: Tensor | None = None,
-) -> Runner:
+def chain(engine: Engine, folder: Path, drafts: int | None, vocabulary: Tensor | None) -> Runner:
     """A block drafter scores only the tokens of `vocabulary`, if that is given."""
-    drafter = load_drafter_(folder, engine.target.config, engine.runtime)[0]
+    drafter = load_drafter(folder, engine.target.config, engine.runtime)
     if drafts:
         drafter.config = replace(drafter.config, block=drafts + 1)
     if vocabulary is not None and isinstance(drafter, Drafter):
@@ -133,24 +120,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     built_in = setup.encode([Prompt.of(text) for text in PROMPTS])
 
     folders = {(name, 0): Path(x) for name, x in zip(NAMES.values(), flags.drafters, strict=False)}
-    with contextlib.redirect_stdout(sys.stderr):  # train.py's reports are progress here
-        for seed in () if folders else range(flags.seeds):
-            trained(flags, "eagle3", "--steps=0")  # writes the data and every tap, on no clock
-            for kind, name in NAMES.items():
-                budget = f"--minutes={flags.minutes}", f"--seed={seed}"
-                folders[name, seed] = trained(flags, kind, *budget)
+    for seed in () if folders else range(flags.seeds):
+        _trained(flags, "eagle3", "--steps=0", 0)  # writes the data and every tap, on no clock
+        for kind, name in NAMES.items():
+            folders[name, seed] = _trained(flags, kind, f"--minutes={flags.minutes}", seed)
     if [kind_of(folders[name, 0]) for name in NAMES.values()] != [*NAMES]:
         raise UserError("--drafters takes an EAGLE-3, a DFlash and a DFlare. Give them in order.")
 
     longest = max(len(prompt) for prompts in (*sets.values(), built_in) for prompt in prompts)
-    engine = setup.load(longest + flags.max_new_tokens)
-    ids = load_drafter_(folders["EAGLE-3", 0], engine.target.config, engine.runtime)[0].vocabulary
+    engine = Engine.of(setup.load(), setup.flags, longest + flags.max_new_tokens)
+    ids = load_drafter(folders["EAGLE-3", 0], engine.target.config, engine.runtime).vocabulary
     ids = ids if flags.drafters else None
     runners = {"plain": Runner.of(choose_decoder(engine, "plain"), engine)}
     about: list[dict[str, Any]] = [{"method": "plain"}, {"method": "lookup"}]
     runners["lookup"] = Runner.of(choose_decoder(engine, "lookup"), engine)
     for (name, seed), folder in folders.items():
-        runners[f"{name} {seed}"] = chain(setup, engine, folder, None, ids)
+        runners[f"{name} {seed}"] = chain(engine, folder, None, ids)
         steps = json.loads((folder / LOG).read_bytes().splitlines()[-1])["step"]
         about.append({"method": name, "seed": seed, "steps": steps})
     rows = []
@@ -161,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # DFlash Eq. 2 and 3: what a draft costs, by its length. Only the time means anything here.
     shapes = [(name, drafts) for name in NAMES.values() for drafts in LENGTHS]
     runners = {"plain": runners["plain"]}
-    runners |= {f"{name} {n}": chain(setup, engine, folders[name, 0], n, ids) for name, n in shapes}
+    runners |= {f"{name} {n}": chain(engine, folders[name, 0], n, ids) for name, n in shapes}
     _, *timed = take_turns(runners, "lengths", built_in, setup, engine, flags.max_new_tokens)
     costs = [
         {"method": name, "drafts": drafts, "draft_ms": row["draft_ms"] or 0.0}

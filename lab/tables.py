@@ -1,6 +1,6 @@
 """The benchmarks' figures as Markdown tables, which read well on a terminal and in the docs.
 
-    python tables.py
+    python -m lab.tables
 
 That refills the manual: what follows <!-- KIND NAME … --> is drawn from docs/runs/NAME.jsonl.
 """
@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-_PAGES = ("README.md", "docs/benchmarks.md", "docs/ablations.md", "docs/hacking.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/ablations.md", "docs/hacking.md")
 _TITLES = {"gsm8k": "GSM8K", "mbpp": "MBPP", "mt-bench": "MT-Bench"}
 _Rows = list[dict[str, Any]]  # of bench.py --json
 
@@ -115,7 +115,7 @@ def _headline(rows: _Rows, sweep: _Rows) -> str:
 
 
 def _compared(rows: _Rows) -> str:
-    """Those of baselines/compare.py, as means over the seeds."""
+    """Those of race.py, as means over the seeds."""
     runs: dict[tuple[str, str], _Rows] = {}
     for row in filter(lambda row: "set" in row, rows):
         runs.setdefault((row["set"], row["method"]), []).append(row)
@@ -128,7 +128,7 @@ def _compared(rows: _Rows) -> str:
 
 
 def verdict_table(rows: _Rows) -> str:
-    """Those of ablate.py --compare."""
+    """Those of ablate.py."""
     table = [["drafter", "seeds", "exam τ (95%)", "against its baseline (95%)", "verdict"]]
     for row in rows:
         own = "{:.3f} ({:.3f} to {:.3f})".format(row["tau"], *row["interval"])
@@ -136,10 +136,13 @@ def verdict_table(rows: _Rows) -> str:
         if interval := row.get("difference_interval"):
             against = "{:+.3f} ({:+.3f} to {:+.3f})".format(row["difference"], *interval)
         table.append([row["drafter"], str(row["seeds"]), own, against, row.get("verdict", "")])
+    if "paper" in rows[0]:
+        for line, paper in zip(table, ["in the papers", *(x["paper"] for x in rows)], strict=True):
+            line.append(paper)
     return markdown(table)
 
 
-def _refilled(root: Path, page: str) -> str:
+def refilled(root: Path, page: str) -> str:
     kinds: dict[str, Callable[..., str]] = {
         "speeds": _speeds,
         "costs": _costs,
@@ -159,6 +162,6 @@ def _refilled(root: Path, page: str) -> str:
 
 
 if __name__ == "__main__":
-    for page in _PAGES:
-        text = _refilled(root := Path(__file__).parent, page)
+    for page in PAGES:
+        text = refilled(root := Path(__file__).parent.parent, page)
         (root / page).write_text(text, encoding="utf-8")

@@ -61,7 +61,10 @@ def own_methods(x: object) -> list[str]:
 
 def hooked(network: Any) -> bool:
     """Whether any of its modules has a hook, or a method of its own."""
-    everywhere = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    everywhere = (
+        nn.modules.module._global_forward_hooks,
+        nn.modules.module._global_forward_pre_hooks,
+    )
     return any(everywhere) or any(
         m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or own_methods(m)
         for m in network.modules()

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from errors import UserError, run
 
 if TYPE_CHECKING:
-    from support.runtime import Runtime
     from sampler import Sampler
+    from support.runtime import Runtime
 
 Flags = TypeVar("Flags")
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -93,8 +93,7 @@ def parse(kind: type[Flags], description: str | None, argv: Sequence[str] | None
         how = {"default": argparse.SUPPRESS, **option.metadata}
         if option.name in ("prompt", "prompts"):  # for any other flag, the last value wins
             how |= {"action": _Gather, "help": how["help"] + "; may be repeated"}
-        dashes = "--no-" if option.default is True else "--"
-        parser.add_argument(dashes + option.name.replace("_", "-"), dest=option.name, **how)
+        parser.add_argument(dashed(option.name), dest=option.name, **how)
     given = vars(parser.parse_args(argv))
     if "typed" in cast(Any, kind).__dataclass_fields__:
         given["typed"] = frozenset(given)
@@ -320,4 +319,4 @@ class TrainFlags(CommonFlags):
 
 
 def dashed(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + "no-" * (name in ("tune", "reuse", "decay")) + name.replace("_", "-")

@@ -79,7 +79,11 @@ class Printer:
     """Streams an answer as its rounds arrive."""
 
     def __init__(self, tokenizer: "Tokenizer", stop_ids: Sequence[int]) -> None:
-        self.stream, self.stop_ids, self.terminal = tokenizer.stream(), stop_ids, sys.stdout.isatty()
+        self.stream, self.stop_ids, self.terminal = (
+            tokenizer.stream(),
+            stop_ids,
+            sys.stdout.isatty(),
+        )
         self.colour = self.terminal and not os.environ.get("NO_COLOR")
 
     def write(self, tokens: Sequence[int], drafted: bool = False, last: bool = False) -> None:

@@ -24,7 +24,9 @@ def _ours(name: str) -> bool:
     return any(Path(f"{place}.py").exists() or (place / "__init__.py").exists() for place in places)
 
 
-def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+def _import(
+    name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+) -> Any:
     if not level and _ours(name.partition(".")[0]):
         globals, level = {"__package__": __name__}, 1
     return builtins.__import__(name, globals, locals, fromlist, level)

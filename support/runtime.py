@@ -23,9 +23,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from errors import UserError, note, note_once
-from support.files import cache_folder
-from support.backend import Backend
 from model import StackConfig
+from support.backend import Backend
+from support.files import cache_folder
 
 Number = TypeVar("Number", int, float)
 SMALLEST = 2**16  # weights in a matrix; below this, a call's overhead outweighs the product
@@ -172,12 +172,12 @@ class Runtime:
 def _check_compiler(device: torch.device, cxx: str) -> None:
     if device.type == "cuda" and not importlib.util.find_spec("triton"):
         raise UserError("--compile needs Triton on a GPU. Install it, or drop the flag.")
-    compilers = os.environ.get("CC", "gcc"), "clang", "cl"
+    compilers: tuple[str, ...] = os.environ.get("CC", "gcc"), "clang", "cl"
     if device.type == "cuda" and not any(map(shutil.which, compilers)):
         raise UserError("--compile needs a C compiler, for Triton. Install one, or drop the flag.")
-    if device.type == "cpu":
-        if not any(map(shutil.which, (cxx,) if "CXX" in os.environ else (cxx, "clang++", "cl"))):
-            raise UserError("--compile needs a C++ compiler. Install one, or drop the flag.")
+    compilers = (cxx,) if "CXX" in os.environ else (cxx, "clang++", "cl")
+    if device.type == "cpu" and not any(map(shutil.which, compilers)):
+        raise UserError("--compile needs a C++ compiler. Install one, or drop the flag.")
     # Torch's own choice is under /tmp, which a restart empties.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder().absolute() / "compiled"))
 
@@ -251,8 +251,6 @@ def _too_old(card: str) -> str:
     return f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(card)}"
 
 
-
-
 def choose_device(name: str | None) -> torch.device:
     have = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
     if torch.cuda.is_available():
@@ -277,5 +275,3 @@ def choose_device(name: str | None) -> torch.device:
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a new plan for each length of text
     return device
-
-

@@ -16,9 +16,9 @@ from beyond import calibrate
 from beyond import held_out
 import sample
 import train
-from formats.checkpoint import DEFAULT_TARGET, find_folder
-from data import _exam
-from errors import UserError, run
+from formats.hub import DEFAULT_TARGET, find_folder
+from trainer import exam, report
+from errors import UserError, note_once, run
 
 gc.set_threshold(100_000)  # as the commands do: searching torch for garbage takes long
 
@@ -35,19 +35,20 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name, least in (("SECONDS", 0), ("FEWEST", 1), ("PROBE_SECONDS", 1e-4)):
         monkeypatch.setattr(calibrate, name, least)
-    for name in ("QUICK_TOKENS", "FINAL_TOKENS"):  # a test of what a run reports asks for `reports`
-        monkeypatch.setattr(held_out, name, 2)
+    monkeypatch.setattr(report, "QUICK_TOKENS", 2)  # a test of what a run reports asks for `reports`
+    monkeypatch.setattr(held_out, "TOKENS", 2)
+    note_once.cache_clear()
     monkeypatch.setattr(held_out, "CALIBRATION_SECONDS", math.inf)
-    monkeypatch.setattr(_exam, "PROMPTS", 2)
-    monkeypatch.setattr(_exam, "TOKENS", 3)
+    monkeypatch.setattr(exam, "PROMPTS", 2)
+    monkeypatch.setattr(exam, "TOKENS", 3)
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
 
 @pytest.fixture
 def reports(monkeypatch):
-    for name in ("QUICK_TOKENS", "FINAL_TOKENS"):
-        monkeypatch.setattr(held_out, name, 96)
+    monkeypatch.setattr(report, "QUICK_TOKENS", 96)
+    monkeypatch.setattr(held_out, "TOKENS", 96)
     monkeypatch.setattr(held_out, "CALIBRATION_SECONDS", 12.0)
 
 

@@ -69,7 +69,7 @@ def tiny_extras(drafter):
 
 def reference(kind, runtime=CPU):
     target = load_target(REFERENCE / "target", runtime)
-    return target, load_drafter(REFERENCE / kind, target.config, runtime)[0]
+    return target, load_drafter(REFERENCE / kind, target.config, runtime)
 
 
 def recorded():

@@ -1,7 +1,7 @@
 """The exam that ends every run: the same prompts, the papers' chain, and no clock.
 
-The prompts, in exam.txt, are model-written, and no run trains on them. The target's responses are
-kept in the cache folder, and a drafter's rounds are replayed on them (replay.py).
+The prompts, in data/exam.txt, are model-written, and no run trains on them. The target's responses
+are kept in the cache folder, and a drafter's rounds are replayed on them (replay.py).
 """
 
 import hashlib
@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from formats.chat import Chat, Prompt
 from data.prepare import Source, file_hash, prepare
 from errors import UserError
-from support.files import cache_folder
+from formats.chat import Chat, Prompt
 from model import Target, causal
-from trainer.replay import replay
-from support.runtime import World
 from speculative import Proposer
+from support.files import cache_folder
+from support.release import ROOT
+from support.runtime import World
+from trainer.replay import replay
 
 VERSION, EXAM = 1, "exam.json"
 PROMPTS = TOKENS = 64
@@ -30,7 +31,7 @@ def sit(proposer: Proposer, chat: Chat, count: int | None = None) -> dict[str, A
     """What the proposer gains on each of the first `count` prompts, and what those were."""
     target: Target = proposer.target
     chat = Chat(chat.folder, thinking=chat.thinking) if chat.system or chat.raw else chat
-    texts = Path(__file__).with_name("exam.txt").read_text(encoding="utf-8").splitlines()
+    texts = (ROOT / "data/exam.txt").read_text(encoding="utf-8").splitlines()
     prompts = [Prompt.of(text, "the exam") for text in texts]
     room = target.config.context - TOKENS
     if len(prompts := [prompt for prompt in prompts if len(chat.encode(prompt)) <= room]) < 2:

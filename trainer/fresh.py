@@ -11,16 +11,15 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from data.prepare import Source, count_samples, prepare
 from data.store import Sample, check_features
 from errors import UserError, note
-from model import Target
+from support.flags import TrainFlags
+from support.runtime import World
 from trainer.recipe import record_run
-
-if TYPE_CHECKING:
-    from trainer.setup import Plan
+from trainer.runs import STATE, Budget, read_progress
 
 LOT_SECONDS = 600.0  # of writing, where no --samples says how large a lot is
 LAST_SHARE = 0.03  # of --minutes, in which a new lot would come too late
@@ -29,9 +28,22 @@ LAST_SHARE = 0.03  # of --minutes, in which a new lot would come too late
 class Lots(Sequence[Sample]):
     """The current lot's samples. Until a step chooses one, that is the first."""
 
-    def __init__(self, plan: "Plan", target: Target, taps: tuple[int, ...]) -> None:
-        self.plan, self.target, self.taps = plan, target, taps
-        self.lot, self.samples = 0, list[Sample]()
+    def __init__(
+        self,
+        flags: TrainFlags,
+        data: dict[str, Any],
+        source: Source,
+        taps: Sequence[int],
+        budget: Budget,
+        world: World,
+    ) -> None:
+        self.flags, self.data, self.source, self.taps, self.world = flags, data, source, taps, world
+        self.lot, self.samples, self.seconds = 0, list[Sample](), budget.seconds
+        self.end = budget.began + budget.seconds
+        if (state := Path(flags.out, STATE)).exists():  # its step will choose the lot
+            self.end -= read_progress(state)[1]
+        else:
+            self.write(0)
 
     def __len__(self) -> int:
         return len(self.samples or self.write(0))
@@ -40,31 +52,30 @@ class Lots(Sequence[Sample]):
         return (self.samples or self.write(0))[index]
 
     def turn_to(self, step: int) -> None:
-        plan, flags = self.plan, self.plan.flags
+        flags = self.flags
         steps = math.ceil(flags.passes * (flags.samples or 1) / flags.batch)  # on each lot
         lot = min(step, flags.steps - 1 if flags.steps else step) // steps  # the last only checks
-        in_time = plan.end - time.monotonic() >= LAST_SHARE * plan.seconds
-        if not self.samples or (lot != self.lot and plan.world.agree(int(in_time))):
+        in_time = self.end - time.monotonic() >= LAST_SHARE * self.seconds
+        if not self.samples or (lot != self.lot and self.world.agree(int(in_time))):
             self.write(lot)
 
     def write(self, lot: int) -> list[Sample]:
         """Writes what is missing, in half of the time left at most, and deletes earlier lots."""
-        plan, flags = self.plan, self.plan.flags
-        first = plan.data.get("first", 0) + (lot + 1) * 2**32
-        source = Source(self.target, plan.chat, None, flags.response_tokens, flags.length, first)
+        flags = self.flags
+        source = replace(self.source, first=self.source.first + (lot + 1) * 2**32)
         run = hashlib.sha256(bytes(Path(flags.out).resolve())).hexdigest()[:8]
         folder = Path(flags.data, f"lot-{run}-{lot:06d}-{source.key()}")
-        seconds = min((plan.end - time.monotonic()) / 2, math.inf if flags.samples else LOT_SECONDS)
+        seconds = min((self.end - time.monotonic()) / 2, math.inf if flags.samples else LOT_SECONDS)
         limit, count = flags.feature_gb * 1e9 / 2, flags.samples or math.inf
-        shards = prepare(source, folder, self.taps, limit, plan.world, count, max(seconds, 1.0))
+        shards = prepare(source, folder, self.taps, limit, self.world, count, max(seconds, 1.0))
         check_features(shards, self.taps)
         every = [sample for shard in shards for sample in shard.samples][: flags.samples]
         self.lot, self.samples = lot, [s for s in every if s.length - s.prompt_length >= 2]
         if not self.samples:
             raise UserError("the target wrote too few responses to train on. Raise --samples.")
-        plan.flags = replace(flags, samples=flags.samples or count_samples(shards))
-        if plan.world.rank == 0:
-            record_run(plan.flags, plan.data)
+        self.flags = replace(flags, samples=flags.samples or count_samples(shards))
+        if self.world.rank == 0:
+            record_run(self.flags, self.data)
             for other in folder.parent.glob(f"lot-{run}-*"):
                 if other < folder:
                     shutil.rmtree(other)

@@ -7,19 +7,16 @@ from dataclasses import Field, asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from formats.chat import Chat
 from drafter import DrafterConfig, spread_taps
 from errors import UserError, note
-from support.files import check_version, json_file, read_json, write_files
-from support.flags import MINUTES as MINUTES
-from support.flags import PAPER_TAPS, TrainFlags, dashed
+from formats.chat import Chat
 from model import StackConfig, TargetConfig
+from support.files import check_version, json_file, read_json, write_files
+from support.flags import PAPER_TAPS, TrainFlags, dashed
 from trainer.runs import LOG, STATE
 from trainer.scale import CHUNK_LOGITS
 
 VERSION, RECIPE = 1, "training.json"
-SCRATCH_MINUTES = 9.5
-SAMPLES = 512  # with --steps, where no clock decides
 # A resumed run may change these. All others decide what it is, and have to stay.
 ADJUSTABLE = {"minutes", "steps", "lr", "micro_batch", "feature_gb", "data"}
 ADJUSTABLE |= {"target"}  # it may have moved; its weights are checked to be the same
@@ -28,11 +25,12 @@ OF_THIS_COMMAND = {"out", "resume", "device", "dtype", "compile", "tune", "threa
 
 
 def check(flags: TrainFlags) -> None:
+    parts = "fusion", "own_kv", "rising"
     if flags.text and flags.target != "scratch":
         raise UserError("--text is what a scratch target learns from. Add --target scratch.")
-    if flags.init and (name := flags.given("layers", "taps", "block", "mlp_width", "fusion")):
+    if flags.init and (name := flags.given("layers", "taps", "block", "mlp_width", *parts)):
         raise UserError(f"--init fixes the drafter's shape. Drop {name}.")
-    name = flags.given("layers", "taps", "head_width", "fusion")
+    name = flags.given("layers", "taps", "head_width", "decay", *parts)
     if name and flags.drafter == "eagle3":
         raise UserError(f"EAGLE-3 has one layer, three taps and its own head. Drop {name}.")
     if flags.passes and flags.prompts:
@@ -41,7 +39,7 @@ def check(flags: TrainFlags) -> None:
         raise UserError(f"--paper trains no extension. Drop {name}.")
 
 
-def _parameters(config: StackConfig, embeddings: bool = True) -> int:
+def parameters(config: StackConfig, embeddings: bool = True) -> int:
     attention = 2 * (config.heads + config.kv_heads) * config.head_dim
     tables = embeddings * (1 if getattr(config, "tied", True) else 2) * config.vocab_size
     return config.width * (config.layers * (attention + 3 * config.mlp_width) + tables)
@@ -51,7 +49,7 @@ def _training_bytes(flags: TrainFlags, target: TargetConfig) -> float:
     """Roughly what a step takes on a GPU beside the target, fitted to counts on fake tensors."""
     H, Q, KV = target.width, target.heads * target.head_dim, target.kv_heads * target.head_dim
     shape = replace(target, layers=flags.layers, mlp_width=flags.mlp_width)
-    weights = _parameters(shape, False) + H * (2 * KV * flags.layers + 4 * flags.head_width)
+    weights = parameters(shape, False) + H * (2 * KV * flags.layers + 4 * flags.head_width)
     weights += flags.taps * H * H * (flags.drafter == "dflash")
     tokens = flags.length if flags.prompts else min(flags.length, flags.response_tokens + 128)
     slots = flags.anchors * flags.block
@@ -70,7 +68,7 @@ def with_defaults(
     its `free` bytes allow."""
     block = flags.block or (16 if target.width >= 2048 or target.width <= 256 else 8 if gpu else 6)
     # Each slot reads the draft vocabulary's rows. In all, that should be a quarter of the target.
-    rows = _parameters(target) // (4 * (block - 1) * target.width) // 1024 * 1024
+    rows = parameters(target) // (4 * (block - 1) * target.width) // 1024 * 1024
     large, tiny = target.width >= 2048, target.width <= 256
     papers_layers = 7 if flags.drafter == "dflare" else 5
     values: dict[str, Any] = {
@@ -133,6 +131,8 @@ def drafter_config(flags: TrainFlags, target: TargetConfig, chat: Chat) -> Draft
         mask_id=mask_id(target, chat),
         target_layers=target.layers,
         fusion=flags.fusion,
+        own_kv=flags.own_kv or None,
+        rising=flags.rising or None,
     )
 
 
@@ -177,7 +177,7 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
             note(f"{folder} holds no run to resume, so this one starts afresh")
         return flags, {}
     check_version(record.get("version"), VERSION, folder / RECIPE)
-    saved, values = record["flags"], {}
+    saved, values = {"own_kv": False, "rising": False, "decay": True} | record["flags"], {}
     for option in fields(flags):
         name, given = option.name, getattr(flags, option.name)
         if name in OF_THIS_COMMAND or name not in saved:
@@ -196,15 +196,15 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
     data = record.get("data") or {}
     listed = isinstance(data, dict) and isinstance(data.get("shards"), list)
     named = listed and all(type(name) is str for name in (data.get("key"), *data["shards"]))
-    if data and not (named and type(data.get("first", 0)) is int):
+    if data and not (named and all(type(data.get(x, 0)) is int for x in ("first", "samples"))):
         raise UserError(f"{folder / RECIPE}: its data section is damaged. Remove that section.")
     return replace(flags, **values), data
 
 
-def _kept(flags: TrainFlags) -> dict[str, Any]:
+def kept(flags: TrainFlags) -> dict[str, Any]:
     return {name: value for name, value in asdict(flags).items() if name not in OF_THIS_COMMAND}
 
 
 def record_run(flags: TrainFlags, data: dict[str, Any]) -> None:
-    record = {"version": VERSION, "flags": _kept(flags), "data": data}
+    record = {"version": VERSION, "flags": kept(flags), "data": data}
     write_files(Path(flags.out), {RECIPE: json_file(record)})

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.measure import Result
 from speculative import Proposer, accept, ancestry
+from support.measure import Result
 
 
 @torch.inference_mode()

@@ -1,14 +1,11 @@
-"""A training run's life: its budget, code, log and checkpoints, and stopping without loss."""
+"""A training run's life: its budget, log and checkpoints, and stopping without loss."""
 
 import contextlib
-import difflib
-import hashlib
 import itertools
 import json
 import math
 import signal
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -20,13 +17,21 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from cpu import _guard
 from data.prepare import BAR
 from errors import UserError, note
-from support.files import Writer, check_version, read_tensors, remove_partial, tensor_file, write_files
+from support.files import (
+    Writer,
+    check_version,
+    open_tensors,
+    read_notes,
+    read_tensors,
+    remove_partial,
+    tensor_file,
+    write_files,
+)
 from support.flags import EVALUATIONS
-from trainer.optimizer import explain
 from support.runtime import World, keep_freed_memory
+from trainer.optimizer import explain
 
 VERSION = 1
 STATE, LOG = "state.tensors", "log.jsonl"
@@ -47,25 +52,15 @@ class Budget:
     began: float  # on the monotonic clock
 
 
-def _code() -> dict[str, Any]:
-    """What a run remembers of its code. The diff is from the commit that released the hashes; if
-    git has none, an edited file is in it whole."""
-
-    def git(*words: str) -> str:
-        with contextlib.suppress(OSError):
-            done = subprocess.run(["git", *words], cwd=_guard._ROOT, capture_output=True)
-            return done.stdout.decode(errors="replace")
-        return ""
-
-    edits, diff = _guard._edits(*_guard._HASHES), list[str]()
-    release = git("log", "-1", "--format=%H", "--", "cpu/_guard.py").strip()
-    for file in edits:
-        before = git("show", f"{release}:./{file}").splitlines(keepends=True) if release else []
-        after = (_guard._ROOT / file).read_text(encoding="utf-8").splitlines(keepends=True)
-        diff += difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")
-    digest = hashlib.sha256(repr(_guard._HASHES | edits).encode()).hexdigest()[:16]
-    commit = git("rev-parse", "HEAD").strip() if release else None
-    return {"version": 1, "hash": digest, "commit": commit, "edits": edits, "diff": "".join(diff)}
+def read_progress(path: Path) -> tuple[int, float, float]:
+    """A state's step, and the seconds that its run has had: in all, and in the loop."""
+    with open_tensors(path) as file:
+        notes = read_notes(file, path)
+    check_version(notes.get("version"), VERSION, path)
+    kinds = {"step": int, "age": int | float, "trained": int | float}
+    if not all(isinstance(notes.get(name), kind) for name, kind in kinds.items()):
+        raise UserError(f"{path} is damaged. Go on with --init {path.parent} and another --out.")
+    return notes["step"], notes["age"], notes["trained"]
 
 
 class Run:
@@ -78,6 +73,7 @@ class Run:
         world: World,
         export: Callable[[], Mapping[str, Writer]] = dict,  # the files to save beside the state
         evaluate: Callable[[], dict[str, float]] = dict,
+        held_out_loss: Callable[[float], float] | None = None,  # given the progress
         save_seconds: float = 60,
         evaluations: int = EVALUATIONS,
         again: str = "with --resume",  # how the user takes the run up again
@@ -89,8 +85,7 @@ class Run:
         self.metrics: dict[str, float] = {}  # the loss's, for the step that is being recorded
         self.age = self.trained = 0.0  # seconds before this start: in all, and in the loop
         self.saved_step: int | None = None
-        self._held_out_loss: Callable[[float], float] | None = None  # given the progress
-        self._explained = False
+        self.held_out_loss, self._explained = held_out_loss, False
         if (folder / STATE).exists():
             self.restore()
         if world.rank == 0:
@@ -98,16 +93,12 @@ class Run:
             self.trim_log()
         world.barrier()
 
-    @property
-    def end(self) -> float:
-        """When the whole command has to be over."""
-        return self.budget.began + self.budget.seconds - self.age
-
     def progress(self) -> float:
         """The share of training that is done."""
         if (steps := self.budget.steps) is not None:
             return min(1.0, self.step / steps) if steps else 1.0
-        total = self.trained + self.end - self.budget.reserve - self.started
+        end = self.budget.began + self.budget.seconds - self.age - self.budget.reserve
+        total = self.trained + end - self.started
         done = self.trained + time.monotonic() - self.started
         return self.world.agree(min(1.0, done / total) if total > 0 else 1.0)
 
@@ -180,8 +171,8 @@ class Run:
             }
             self.bar.set_postfix_str(f"step {self.step}, loss {figures['loss']:.2f}", refresh=False)
             due = evaluating or finished or self.step % _HELD_OUT_EVERY == 0
-            if due and self._held_out_loss and self.world.rank == 0:
-                figures["held_out_loss"] = self._held_out_loss(self.share)
+            if due and self.held_out_loss and self.world.rank == 0:
+                figures["held_out_loss"] = self.held_out_loss(self.share)
             if evaluating and self.world.rank == 0:
                 main = {key: figures[key] for key in _TITLES if key in figures} | self.evaluate()
                 figures |= main
@@ -222,13 +213,8 @@ class Run:
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
     def restore(self) -> None:
-        tensors, notes = read_tensors(path := self.folder / STATE)
-        check_version(notes.get("version"), VERSION, path)
-        kinds = {"step": int, "age": int | float, "trained": int | float}
-        if not all(isinstance(notes.get(name), kind) for name, kind in kinds.items()):
-            raise UserError(
-                f"{path} is damaged. Go on with --init {self.folder} and another --out."
-            )
+        self.step, self.age, self.trained = read_progress(path := self.folder / STATE)
+        tensors, _ = read_tensors(path)
         state: dict[int, dict[str, Any]] = {}
         try:
             for name, parameter in self.model.named_parameters():
@@ -239,6 +225,5 @@ class Run:
         except (LookupError, RuntimeError, ValueError):
             raise UserError(f"{path} is of another model. Train into another --out.") from None
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
-        self.step, self.age, self.trained = notes["step"], notes["age"], notes["trained"]
         self.saved_step = self.step
         note(f"resuming {self.folder} at step {self.step}")

@@ -14,17 +14,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainer.bpe import END, tokenizer_json
-from formats.checkpoint import target_files
 from data.batches import split
-from data.prompts import as_text, check_text
+from data.readers import as_text, check_text
 from errors import UserError, first_line, note
-from support.files import json_file, lock, read_json, write_files
+from formats.checkpoint import target_files
+from formats.tokenizer import Tokenizer
 from model import Target, TargetConfig, causal
+from support.files import json_file, lock, read_json, write_files
+from support.runtime import Runtime
+from trainer.bpe import END, tokenizer_json
 from trainer.optimizer import initialise, make_optimizer
 from trainer.runs import STATE, Budget, Run
-from support.runtime import Runtime, World
-from formats.tokenizer import Tokenizer
 
 FOLDER = Path("out/scratch")
 SHORTEST, LONGEST, BPE_SAMPLE = 4096, 2**28, 2**21  # characters
@@ -64,10 +64,13 @@ def home(name: str | None, text: str) -> Path:
     return FOLDER / f"{Path(name or 'python').stem}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
-def _reusing(folder: Path) -> None:
+def exists(folder: Path) -> bool:
+    if not (folder / "config.json").exists():
+        return False
     made = read_json(plan).get("minutes") if (plan := folder / "shape.json").exists() else None
     sized = f", whose pretraining was sized for {made:.2g} minutes" if type(made) is float else ""
     note(f"reusing the target in {folder}{sized}. For a new one, delete it and its drafters.")
+    return True
 
 
 def shape(gpu: bool, minutes: float) -> TargetConfig:
@@ -98,16 +101,9 @@ class Pretraining:
     """What `fit` needs to make a target in `folder`. An unfinished one is taken up where it was."""
 
     def __init__(
-        self,
-        folder: Path,
-        text: str,
-        budget: Budget,
-        runtime: Runtime,
-        world: World,
-        seed: int,
-        again: str = "with --resume",
+        self, folder: Path, text: str, budget: Budget, runtime: Runtime, seed: int, again: str
     ) -> None:
-        gpu = runtime.device.type != "cpu"
+        gpu, world = runtime.device.type != "cpu", runtime.world
         self.folder, self.world, self.seed, self.device = folder, world, seed, runtime.device
         plan, cut = folder / "shape.json", int(len(text) * (1 - HELD_OUT))
         if world.rank == 0:

@@ -1,427 +1,214 @@
-"""One `train.py` command, around its loop: its folders, its time, and its last word."""
+"""What a run starts from: its folder and flags, the drafter of --init or --resume, and its time."""
 
 import contextlib
 import math
-import os
-import random
 import shlex
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import nn
 
-from formats import checkpoint
-from trainer import recipe
-from trainer import scratch
-from baselines.eagle3 import Eagle3, EagleLoss, eagle_config, new_eagle
-from formats.chat import Chat
-from formats.checkpoint import DEFAULT_TARGET, EXTRAS, Origin, find_folder, load_target
-from formats.configs import read_drafter_config, read_target_config
-from data import _exam
-from trainer.responses import HELD_OUT as HELD_OUT
-from trainer.responses import _shards, batches, write_responses
-from data.batches import Batches, draw_anchors, frequent_tokens, split
+from data.batches import frequent_tokens
 from data.benchmarks import BENCHMARKS, load_prompts
-from data.generate import compute_features
-from data.prepare import that_fit
-from data.store import Sample, Shard
+from data.store import Sample
 from drafter import Drafter, DrafterConfig
-from errors import UserError, command, harmless, note
-from beyond.extras import Extras
-from support.files import Writer, json_file, lock, open_tensors, read_json, write_files
-from support.flags import each
-from beyond.held_out import HeldOut
-from model import Target, TargetConfig
-from trainer.optimizer import initialise, make_optimizer
-from trainer.recipe import MINUTES, RECIPE, SCRATCH_MINUTES, TrainFlags, check, claim_folder, with_defaults
-from trainer.runs import STATE, Budget, Run, _code
-from support.runtime import World
+from errors import UserError, note
+from formats.chat import Prompt
+from formats.checkpoint import EXTRAS, fitted_config, load_drafter, load_extras, read_origin
+from formats.configs import kind_of, read_drafter_config
+from formats.hub import DEFAULT_TARGET, find_folder
 from formats.weights import read_index, read_tensor
+from model import TargetConfig
+from support import release
+from support.files import lock, open_tensors
+from support.flags import MINUTES, TrainFlags, each
+from support.runtime import Runtime, World
+from trainer import recipe, scratch
+from trainer.runs import STATE, Budget
 
+SCRATCH_MINUTES = 9.5
 # Shares of --minutes. The drafter's training gets the rest.
-PRETRAINING_SHARE, DATA_SHARE, SCRATCH_DATA_SHARE, REPORT_SHARE = 0.5, 0.5, 0.15, 0.04
-_EXAM_SHARE = 0.05
+PRETRAINING_SHARE, DATA_SHARE, SCRATCH_DATA_SHARE = 0.5, 0.5, 0.15
+EXAM_SHARE, REPORT_SHARE = 0.05, 0.04
 START_UP, SHUT_DOWN = 3.0, 3.0  # seconds that pass before our clock starts, and after the report
 LONG_RUN, PASSES = 3600.0, 8  # from this many seconds on, a run keeps writing new data
+SAMPLES = 512  # with --steps, where no clock decides
+
+
+@dataclass(frozen=True)
+class Start:
+    target: str  # a hub name or a folder
+    init: Path | None  # the drafter to go on from: that of --init, or the run's own
+    saved_as: torch.dtype  # such a drafter keeps the precision that it came in
+    data: dict[str, Any]  # what a resumed run has recorded of its data
+    lost: bool  # whether that data has been deleted since
+    prompts: list[Prompt] | None = field(repr=False)  # those of --prompts, if they are needed
+    text: str | None = field(repr=False)  # for a scratch target
+    code: dict[str, Any] = field(repr=False)  # as it is now: the files may change while it runs
 
 
 def holds_model(folder: str) -> bool:
     return Path(folder, "config.json").exists()
 
 
-class Plan:
-    """What the flags come to on this machine. The functions below fill in the rest, in order."""
+def claim(flags: TrainFlags, world: World) -> tuple[TrainFlags, Start]:
+    """Checks the flags, and that --out is free. With --resume, they become those of its run."""
+    if flags.init and not (flags.resume and flags.out and holds_model(flags.out)):
+        flags = _like_init(flags, find_folder(flags.init))
+    if not flags.resume:
+        recipe.check(flags)
+    text = scratch.read_corpus(flags.text) if flags.target == "scratch" else None
+    home = scratch.home(flags.text, text) if text else Path("out")
+    flags = replace(flags, out=flags.out or str(home / (flags.drafter or "dflare")))
+    flags, data = recipe.claim_folder(flags)
+    if flags.resume and not (data or flags.batch):  # nothing to resume after all
+        recipe.check(flags)
+    world.barrier()
 
-    chat: Chat
-    initial: tuple[Drafter, Extras] | None  # from --init or --resume
-    saved_as = torch.bfloat16
-    held_out_samples: list[Sample]
-    held_out: HeldOut
-    export: Callable[[], dict[str, Writer]]
-
-    def __init__(self, flags: TrainFlags) -> None:
-        self.began, self.runtime = time.monotonic() - START_UP, flags.runtime()
-        self.world = World.join(self.runtime.device)
-        self.flags = self._choose_folder(self._choose_start(flags))
-        self.other_method = _train_eagle if self.flags.drafter == "eagle3" else None
-        self._read_prompts()
-        self._choose_time()
-        self._code = _code()  # now, as the files may be edited while it runs
-        out, edits = Path(self.flags.out), self._code["edits"]
-        if (out / STATE).exists() and (before := checkpoint.read_code(out)) != edits:
-            note(f"warning: the run in {out} had other code so far, and remembers both edits")
-            old = str(read_json(out / checkpoint._CODE).get("diff")) if before else ""
-            diff = old + self._code["diff"] * (self._code["diff"] not in old)
-            self._code |= {"edits": before | edits, "diff": diff}
-
-    def _choose_start(self, flags: TrainFlags) -> TrainFlags:
-        """With --init, the drafter's kind and its target follow from that folder."""
-        self.init = None  # the folder to start from
-        if not flags.init or (flags.resume and flags.out and holds_model(flags.out)):
-            return flags
-        self.init = find_folder(flags.init)
-        if (kind := checkpoint.kind_of(self.init)) == "model":
-            raise UserError(f"{flags.init} is a language model. Pass it as --target.")
-        if kind != "eagle3" and type(read_drafter_config(self.init, False)) is not DrafterConfig:
-            raise UserError(f"{flags.init} is a variant that only decodes. Drop --init.")
-        if flags.drafter not in (None, kind):
-            raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
-        if flags.resume and Path(flags.out or f"out/{kind}", RECIPE).exists():
-            return replace(flags, drafter=kind)
-        complete = kind == "eagle3" or (self.init / EXTRAS).exists()
-        if complete and (name := flags.given("vocabulary", "head_width")):
-            raise UserError(f"{flags.init} has its own vocabulary and head. Drop {name}.")
-        origin = None if flags.target else checkpoint.read_origin(self.init)
-        return replace(flags, drafter=kind, target=origin.target if origin else flags.target)
-
-    def _choose_folder(self, flags: TrainFlags) -> TrainFlags:
-        """Claims --out. With --resume, the flags become those of the run that is there."""
-        if not flags.resume:
-            check(flags)
-        text = scratch.read_corpus(flags.text) if flags.target == "scratch" else None
-        if flags.out is None:
-            home = scratch.home(flags.text, text) if text else Path("out")
-            flags = replace(flags, out=str(home / (flags.drafter or "dflare")))
-        flags, self.data = claim_folder(flags)
-        if not self.data and flags.resume and not flags.batch:  # nothing to resume after all
-            check(flags)
-        self.world.barrier()
-        if holds_model(flags.out):  # a resumed run takes its shape and vocabulary from there
-            self.init = Path(flags.out)
-        elif flags.init and not self.init:  # it was stopped before it had saved anything
-            self.init = find_folder(flags.init)
-        self.text, self.name = text, flags.target or DEFAULT_TARGET
-        flags = replace(flags, drafter=flags.drafter or "dflare", target=self.name)
-        if flags.target == "scratch":
-            self.text = text or scratch.read_corpus(flags.text)
-            self.name = str(scratch.home(flags.text, self.text) / "target")
-        return flags
-
-    def _read_prompts(self) -> None:
-        """Unless the run's data is there already."""
-        flags = self.flags
-        for name in (names := each(flags.prompts)):
-            if name.lower() in BENCHMARKS:
-                raise UserError(f"{name} is a test set. Train on other --prompts, or on none.")
-        self.prompts, stored = None, Path(flags.data, self.data.get("key", ""))
-        self.lost = not all((stored / name).exists() for name in self.data.get("shards", ()))
-        if flags.prompts and (self.lost or not self.data):
-            self.prompts = [p for name in names for p in load_prompts(name, flags.prompt_key, True)]
-        if self.prompts and len(self.prompts) < 2:
-            raise UserError(f"{flags.prompts} has one prompt, and one is held out. Add more.")
-
-    def _choose_time(self) -> None:
-        flags = self.flags
-        minutes = flags.minutes or (SCRATCH_MINUTES if self.text else MINUTES)
-        self.seconds = 60 * minutes if flags.steps is None else math.inf
-        self.end = self.began + self.seconds  # but for what a resumed run has had: see `begin`
-        self._exam_seconds = min(_EXAM_SHARE * self.seconds, 50) * (flags.exam != 0)
-        self.data_share = SCRATCH_DATA_SHARE if self.text else DATA_SHARE
-
-    def reads_lookup(self) -> bool:
-        """Whether a new head does: yes, unless it is to take the state of one that did not."""
-        if not (state := Path(self.flags.out, STATE)).exists():
-            return True
-        with open_tensors(state) as file:
-            return "model.extras.head.gate" in list(file.keys())
-
-    @staticmethod
-    def reserve(seconds: float) -> float:
-        """What training leaves of a budget, for the report."""
-        return SHUT_DOWN + max(2.0, min(REPORT_SHARE * seconds, 40))
+    flags = replace(flags, drafter=flags.drafter or "dflare", target=flags.target or DEFAULT_TARGET)
+    target = flags.target
+    if target == "scratch":
+        text = text or scratch.read_corpus(flags.text)
+        target = str(scratch.home(flags.text, text) / "target")
+    init = Path(flags.out) if holds_model(flags.out) else None
+    init, saved_as = init or (find_folder(flags.init) if flags.init else None), torch.bfloat16
+    with contextlib.suppress(UserError, LookupError):  # `initial` says what is wrong with it
+        saved_as = read_tensor(read_index(init), "norm.weight").dtype if init else saved_as
+    lost = not all(Path(flags.data, data["key"], x).exists() for x in data.get("shards", ()))
+    prompts = _read_prompts(flags, lost or not data)
+    return flags, Start(target, init, saved_as, data, lost, prompts, text, _code(Path(flags.out)))
 
 
-def _record(plan: Plan) -> None:
-    if plan.world.rank == 0:
-        lock(Path(plan.flags.out))
-        if not plan.flags.resume:
-            claim_folder(plan.flags)  # again: a download or pretraining may have taken long
-        recipe.record_run(plan.flags, plan.data)
+def _like_init(flags: TrainFlags, init: Path) -> TrainFlags:
+    """The drafter's kind and its target follow from that folder."""
+    if (kind := kind_of(init)) == "model":
+        raise UserError(f"{flags.init} is a language model. Pass it as --target.")
+    if kind != "eagle3" and type(read_drafter_config(init)) is not DrafterConfig:
+        raise UserError(f"{flags.init} is a variant that only decodes. Drop --init.")
+    if flags.drafter not in (None, kind):
+        raise UserError(f"{flags.init} is a {kind} drafter. Pass --drafter {kind}.")
+    if flags.resume and Path(flags.out or f"out/{kind}", recipe.RECIPE).exists():
+        return replace(flags, drafter=kind)
+    complete = kind == "eagle3" or (init / EXTRAS).exists()
+    if complete and (name := flags.given("vocabulary", "head_width")):
+        raise UserError(f"{flags.init} has its own vocabulary and head. Drop {name}.")
+    origin = None if flags.target else read_origin(init)
+    return replace(flags, drafter=kind, target=origin.target if origin else flags.target)
 
 
-def pretraining(plan: Plan) -> scratch.Pretraining | None:
-    if not plan.text:
-        return None
-    if holds_model(plan.name):
-        scratch._reusing(Path(plan.name))
-        return None
-    _record(plan)  # so that a run which is stopped here remembers its flags
-    budget = Budget(plan.flags.steps, PRETRAINING_SHARE * plan.seconds, 0, plan.began)
-    again = f"with --resume --out {shlex.quote(plan.flags.out)}"
-    return scratch.Pretraining(
-        Path(plan.name), plan.text, budget, plan.runtime, plan.world, plan.flags.seed, again
-    )
+def _read_prompts(flags: TrainFlags, needed: bool) -> list[Prompt] | None:
+    for name in (names := each(flags.prompts)):
+        if name.lower() in BENCHMARKS:
+            raise UserError(f"{name} is a test set. Train on other --prompts, or on none.")
+    prompts = [p for name in names * needed for p in load_prompts(name, flags.prompt_key, True)]
+    if len(prompts) == 1:
+        raise UserError(f"{flags.prompts} has one prompt, and one is held out. Add more.")
+    return prompts or None
 
 
-def _free(plan: Plan, config: TargetConfig) -> float:
-    """The bytes that a card has for training, once the target is on it."""
-    if (device := plan.runtime.device).type != "cuda":
-        return math.inf
-    free = (
-        torch.cuda.mem_get_info(device)[0]
-        - recipe._parameters(config) * plan.runtime.dtype.itemsize
-    )
-    return plan.world.agree(float(free))
+def _code(out: Path) -> dict[str, Any]:
+    now = release.record()
+    if not (out / STATE).exists() or (old := release.read_record(out))["edits"] == now["edits"]:
+        return now
+    note(f"warning: the run in {out} had other code so far, and remembers both edits")
+    diff = old["diff"] + now["diff"] * (now["diff"] not in old["diff"])
+    return now | {"edits": old["edits"] | now["edits"], "diff": diff}
 
 
-def find_target(plan: Plan) -> Path:
-    """The target's folder. Settles the flags that depend on it, and records them."""
-    folder, gpu = find_folder(plan.name), plan.runtime.device.type != "cpu"
-    config = read_target_config(folder)
-    free = _free(plan, config)
-    plan.flags = flags = with_defaults(plan.flags, config, gpu, plan.world.size, free)
-    if flags.passes is None:
-        chosen = plan.data or gpu or flags.prompts or flags.samples or plan.text
-        long = LONG_RUN <= plan.seconds < math.inf and not chosen
-        plan.flags = flags = replace(flags, passes=PASSES * long)
-    plan.chat = Chat(folder, flags.system, flags.thinking, flags.raw)
-    if plan.prompts:
-        plan.prompts = that_fit(plan.prompts, plan.chat, flags.length, config.context)
-    plan.initial = _initial(plan, config) if plan.init else None
-    if not plan.data:  # a resumed run first has to know its target again
-        _record(plan)
-    elif plan.world.rank == 0:
+def record(flags: TrainFlags, start: Start, world: World) -> None:
+    """Locks the folder, and writes down the flags for --resume."""
+    if world.rank == 0:
         lock(Path(flags.out))
-    # Where a CPU has bfloat16 instructions, they halve a step, unless its matrices are tiny.
-    mixed = plan.runtime.packs and not flags.dtype and config.width > 256
-    if mixed := mixed and bool(torch.cpu.get_capabilities().get("avx512_bf16")):
-        plan.runtime = replace(plan.runtime, mixed=True)
-    products = ", with bfloat16 products" * mixed
-    note(f"training {flags.drafter} for {plan.name}, on {plan.runtime}{products}")
-    return folder
+        if not flags.resume:
+            recipe.claim_folder(flags)  # again: a download or pretraining may have taken long
+        if not start.data:  # a resumed run first has to know its target again
+            recipe.record_run(flags, {})
 
 
-def _initial(plan: Plan, target: TargetConfig) -> tuple[Any, Extras] | None:
-    """The drafter of --init or --resume. If a run's is damaged, its state has the weights."""
-    folder, flags = cast(Path, plan.init), plan.flags
-    try:
-        drafter, extras = checkpoint.load_drafter_(
-            folder, target, replace(plan.runtime, dtype=torch.float32)
+def budget(flags: TrainFlags, began: float) -> Budget:
+    minutes = flags.minutes or (SCRATCH_MINUTES if flags.target == "scratch" else MINUTES)
+    seconds = 60 * minutes if flags.steps is None else math.inf
+    return Budget(flags.steps, seconds, reserve(seconds, flags.exam != 0), began - START_UP)
+
+
+def reserve(seconds: float, exam: bool) -> float:
+    """What training leaves of a budget, for the exam and the report."""
+    report = max(2.0, min(REPORT_SHARE * seconds, 40))
+    return min(EXAM_SHARE * seconds, 50) * exam + report + SHUT_DOWN
+
+
+def data_share(flags: TrainFlags) -> float:
+    return SCRATCH_DATA_SHARE if flags.target == "scratch" else DATA_SHARE
+
+
+def pretraining(
+    flags: TrainFlags, start: Start, budget: Budget, runtime: Runtime
+) -> scratch.Pretraining | None:
+    if not start.text or scratch.exists(Path(start.target)):
+        return None
+    record(flags, start, runtime.world)
+    budget = replace(budget, seconds=PRETRAINING_SHARE * budget.seconds, reserve=0)
+    again = f"with --resume --out {shlex.quote(flags.out)}"
+    return scratch.Pretraining(Path(start.target), start.text, budget, runtime, flags.seed, again)
+
+
+def settle(
+    flags: TrainFlags, start: Start, target: TargetConfig, budget: Budget, runtime: Runtime
+) -> tuple[TrainFlags, Runtime]:
+    """Gives each flag that has no value the default for this target on this machine."""
+    gpu, free = runtime.device.type != "cpu", math.inf
+    if runtime.device.type == "cuda":  # what the card has for training, once the target is on it
+        weights = recipe.parameters(target) * runtime.dtype.itemsize
+        free = runtime.world.agree(float(torch.cuda.mem_get_info(runtime.device)[0] - weights))
+    flags = recipe.with_defaults(flags, target, gpu, runtime.world.size, free)
+    if flags.passes is None:
+        chosen = start.data or gpu or flags.prompts or flags.samples or start.text
+        flags = replace(
+            flags, passes=0 if chosen else PASSES * (LONG_RUN <= budget.seconds < math.inf)
         )
-        # A warm start keeps the precision that it came in.
-        plan.saved_as = read_tensor(read_index(folder), "norm.weight").dtype
-        return drafter, extras or Extras(drafter.config)
+    if (start.lost or not start.data) and not flags.samples:
+        before = start.data.get("samples")
+        flags = replace(flags, samples=before or (None if flags.steps is None else SAMPLES))
+    # Where a CPU has bfloat16 instructions, they halve a step, unless its matrices are tiny.
+    mixed = runtime.packs and not flags.dtype and target.width > 256
+    mixed = mixed and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    products = ", with bfloat16 products" * mixed
+    note(f"training {flags.drafter} for {start.target}, on {runtime}{products}")
+    return flags, replace(runtime, mixed=mixed)
+
+
+def initial(flags: TrainFlags, start: Start, target: TargetConfig, runtime: Runtime) -> Any:
+    """The drafter and the extras to go on from, each if there is one. If a run's own are damaged,
+    its state has the weights."""
+    if not (folder := start.init):
+        return None, None
+    runtime, eagle = replace(runtime, dtype=torch.float32), flags.drafter == "eagle3"
+    drafter = extras = None
+    try:
+        extras = None if flags.paper else load_extras(folder, target, runtime)
+        drafter = load_drafter(folder, target, runtime)
     except UserError as error:
         # EAGLE-3 is made anew from the flags and the data, which do not tell what --init gave it.
-        resumed = folder == Path(flags.out) and (folder / STATE).exists()
-        if not resumed or (plan.other_method and flags.init):
+        if folder != Path(flags.out) or (eagle and flags.init):
             raise
-        config = None if plan.other_method else checkpoint.fitted_config(folder, target)
+        drafter = None if eagle else Drafter(fitted_config(folder, target))
         note(f"writing the drafter again from {folder / STATE}, because: {error}")
-    if not config:
-        return None
-    with contextlib.suppress(UserError):
-        return Drafter(config), checkpoint.load_extras(folder / EXTRAS, config)
-    return Drafter(config), Extras(config)
+    return drafter, extras
 
 
-def _drafter(plan: Plan, target: Target, make: Callable[[DrafterConfig], Drafter]) -> Drafter:
-    """That of --init or --resume, or else a new one. The seed's draws begin here."""
-    torch.manual_seed(plan.flags.seed)
-    if plan.initial:
-        return plan.initial[0]
-    return initialise(make(recipe.drafter_config(plan.flags, target.config, plan.chat)))
+def extras(flags: TrainFlags, config: DrafterConfig, own: Any, samples: Sequence[Sample]) -> Any:
+    """Those that the drafter came with, or else new ones from the samples."""
+    from beyond.extras import Extras
 
-
-def _extras(
-    plan: Plan, config: DrafterConfig, samples: Sequence[Sample], reads_lookup: bool = True
-) -> Extras:
-    """None with --paper. Else those that the drafter came with, or new ones from the samples."""
-    flags, own = plan.flags, plan.initial and plan.initial[1]
-    if flags.paper:
-        return Extras(config)
-    if own and own.vocabulary is not None:
-        return own
-    vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
-    return Extras(config, vocabulary, flags.head_width, reads_lookup and plan.reads_lookup())
-
-
-def track(
-    plan: Plan, target: Target, drafter: Drafter, extras: Extras, held_out: list[Sample]
-) -> None:
-    flags, runtime = plan.flags, plan.runtime
-    saved_as, plan.held_out_samples = plan.saved_as, held_out
-    prompts = [sample.tokens()[: sample.prompt_length].tolist() for sample in held_out]
-    if extras.vocabulary is not None:  # self-written prompts are short, and a user's may not be
-        extras.window = 0 if flags.prompts else flags.response_tokens
-    plan.held_out = HeldOut(prompts, target, drafter, extras, saved_as, runtime, flags.paper)
-    origin = Origin(checkpoint.lasting_name(plan.name), plan.chat.thinks)
-    if isinstance(drafter, Eagle3):
-        plan.export = partial(checkpoint.eagle_files, drafter, origin, saved_as)
-    else:
-        plan.export = partial(checkpoint.drafter_files, drafter, extras, origin, saved_as)
-
-
-def begin(plan: Plan, loss: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Run:
-    flags, reserve = plan.flags, plan.reserve(plan.seconds) + plan._exam_seconds
-
-    def evaluate() -> dict[str, float]:
-        found = plan.held_out.tau(0.01 * plan.seconds)
-        names = ("tau",) if flags.paper else ("tau", "tree_tau")
-        return {} if math.isnan(found) else dict.fromkeys(names, found)
-
-    training = Run(
-        Path(flags.out),
-        loss,
-        optimizer or make_optimizer(loss, flags.lr, muon=not flags.paper),
-        Budget(flags.steps, plan.seconds, reserve, plan.began),
-        plan.world,
-        export=lambda: {checkpoint._CODE: json_file(plan._code), **plan.export()},
-        evaluate=evaluate,
-        save_seconds=flags.save_seconds,
-        evaluations=flags.evaluations,
-    )
-    plan.end = training.end
-    return training
-
-
-def _watch_loss(plan: Plan, training: Run, data: Batches) -> None:
-    """Has the run log its own loss on the held-out samples, always at the same anchors."""
-    samples, device = plan.held_out_samples, plan.runtime.device
-    data = replace(data, parts=split(len(samples), 0, 1, plan.flags.micro_batch))
-
-    @torch.no_grad()
-    def measure(progress: float) -> float:
-        rng = random.Random(0)
-        parts = data.collate(samples, [draw_anchors(s, data.anchors, rng) for s in samples], rng)
-        with torch.random.fork_rng([device] * (device.type == "cuda")), plan.runtime.autocast():
-            sums = [training.model(part, torch.tensor(progress).to(device)) for part, _ in parts]
-        return float(sum(part[0] for part in sums) / sum(part[1] for part in sums))
-
-    training._held_out_loss = measure
-
-
-def _examine(plan: Plan, training: Run) -> dict[str, Any]:
-    """The drafter, as it was saved, sits the exam. Returns the figures for the log."""
-    folder, flags = Path(plan.flags.out), plan.flags
-    try:
-        proposer: Any = plan.held_out.engine(0).paper().proposer
-        exam = _exam.sit(proposer, plan.chat, flags.exam)
-    except UserError as error:  # the drafter is saved, and the rest of the report still holds
-        note(f"warning: no exam, because {error}")
-        return {}
-    exam |= {"name": checkpoint.lasting_name(plan.name), "weights": _exam.weights_of(folder)}
-    exam |= {
-        "steps": training.step,
-        "data": f"{plan.data['key']}, {plan.data.get('samples')} samples",
-    }
-    exam |= {"flags": recipe._kept(flags), "code": plan._code["hash"], "edits": plan._code["edits"]}
-    write_files(folder, {_exam.EXAM: json_file(exam)})
-    tau, (low, high) = _exam.estimate([exam])
-    print(
-        f"exam, with the papers' chain: τ {tau:.3f} (95%: {low:.3f} to {high:.3f}), "
-        f"on {len(exam['rounds'])} prompts"
-    )
-    return {"exam_tau": tau, "exam_low": low, "exam_high": high}
-
-
-def report(plan: Plan, training: Run) -> None:
-    if plan.world.rank:
-        return
-    flags, figures = plan.flags, {}
-    out = flags.out if os.sep in flags.out else f"./{flags.out}"  # "dflash" alone means a kind
-    print(f"saved {flags.out} after {training.step} steps")
-    if training._held_out_loss:
-        figures["held_out_loss"] = training._held_out_loss(1.0)
-        print(f"held-out loss {figures['held_out_loss']:.2f}")
-    if flags.exam != 0:
-        figures |= _examine(plan, training)
-    end = time.monotonic() + plan.reserve(plan.seconds)  # even if the exam, or a resume, was late
-    if plan.name == DEFAULT_TARGET:
-        figures |= plan.held_out.against_bundled(plan.held_out_samples)
-    training.log(figures | plan.held_out.report(end - SHUT_DOWN, out, loops=bool(plan.text)))
-    prompt = "Write a Python function that checks whether a number is prime."
-    if plan.text:
-        prompt = plan.text.strip().partition("\n")[0][:40]
-    mode = ["--thinking"] * flags.thinking + ["--raw"] * flags.raw
-    words = ["--drafter", out, *mode]
-    words += [f"--prompt={prompt}"] if prompt.startswith("-") else ["--prompt", prompt]
-    print(harmless(f"next: {command('sample')} {shlex.join(words)}"))
-
-
-def _train_eagle(plan: Plan, target: Target, fit: Callable[..., None]) -> None:
-    """EAGLE-3's head has a row for each token of a draft vocabulary, so its data comes first."""
-    flags = plan.flags
-    drafter: Any = plan.initial and plan.initial[0]
-    config = eagle_config(target.config, flags.block, mlp_width=flags.mlp_width)
-    config = drafter.config if drafter else config  # a published one may have other taps
-    taps, none = (*config.taps, target.config.layers - 1), Extras(config)  # the last gives logits
-    torch.manual_seed(flags.seed)
-    samples, held_out = write_responses(plan, target, taps)
-    if not drafter:
+    if not own or own.vocabulary is None:
+        reads_lookup = True  # unless the head is to take the state of one that did not
+        if (state := Path(flags.out, STATE)).exists():
+            with open_tensors(state) as file:
+                reads_lookup = "model.extras.head.gate" in list(file.keys())
         vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
-        drafter = new_eagle(target, config, vocabulary)
-    drafter.even_out(compute_features(target, held_out[0].tokens(), config.taps))
-    if plan.init:
-        drafter.fc.weight.data /= drafter.scales.repeat_interleave(config.width)
-    track(plan, target, drafter, none, held_out)
-    training = begin(plan, EagleLoss(target, drafter).to(plan.runtime.device).requires_grad_())
-    _watch_loss(plan, training, data := batches(plan, target, samples, taps, none))
-    fit(training, data, plan.runtime)
-    report(plan, training)
-
-
-class Job(Plan):
-    """train.py's `main` as methods, for programs that only want to put in their own loss. That may
-    know nothing of lookup, so the head here does not read it."""
-
-    def pretraining(self) -> scratch.Pretraining | None:
-        return pretraining(self)
-
-    def report(self, training: Run) -> None:
-        report(self, training)
-
-    def load_target(self) -> Target:
-        if self.other_method:
-            raise UserError(
-                f"Job trains DFlash and DFlare. For {self.flags.drafter}, call train.main."
-            )
-        self.flags = replace(self.flags, passes=self.flags.passes or 0)
-        self.target = load_target(find_target(self), self.runtime)
-        self.start = self.initial
-        return self.target
-
-    def shards(self, taps: tuple[int, ...]) -> list[Shard]:
-        return _shards(self, self.target, taps)
-
-    def samples(self, taps: tuple[int, ...]) -> tuple[Sequence[Sample], list[Sample]]:
-        return write_responses(self, self.target, taps)
-
-    def prepare(self, target: Target) -> tuple[Drafter, Extras, Batches]:
-        self.initial = self.start
-        drafter = _drafter(self, target, Drafter)
-        samples, held_out = self.samples((config := drafter.config).taps)
-        extras = _extras(self, config, samples, reads_lookup=False)
-        if extras.head and extras.head.reads_lookup and not Path(self.flags.out, STATE).exists():
-            extras.head.forget_lookup()
-        nn.ModuleList([drafter, extras]).to(self.runtime.device).requires_grad_()
-        track(self, target, drafter, extras, held_out)
-        return drafter, extras, batches(self, target, samples, config.taps, extras)
-
-    def run(self, loss: nn.Module) -> Run:
-        return begin(self, loss)
+        own = Extras(config, vocabulary, flags.head_width, reads_lookup)
+    # Self-written prompts are short, and a user's may not be.
+    own.window = 0 if flags.prompts else flags.response_tokens
+    return own
