@@ -214,7 +214,8 @@ class Setup:
                     and ids.numel() == ids.shape[-1] < self.config.context
                 )
                 if not (whole and 0 <= ids.min() <= ids.max() < (self.chat.rows or 2**31)):
-                    limits = f"under {self.config.context} ids, from 0 to below {self.chat.rows}"raise UserError(f"the prompt's ids are not one text. Give a row of {limits}.")
+                    limits = f"under {self.config.context} ids, from 0 to below {self.chat.rows}"
+                    raise UserError(f"the prompt's ids are not one text. Give a row of {limits}.")
                 unpadded = torch.as_tensor(given.get("attention_mask", ids >= 0)) > 0
                 return ids[unpadded].long().tolist()
         return []

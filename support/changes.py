@@ -56,7 +56,7 @@ def patch(name: str) -> str:
 def own_methods(x: object) -> list[str]:
     """Those that were set on the object, in place of its class's."""
     callables = (name for name, value in getattr(x, "__dict__", {}).items() if callable(value))
-    return [name for name in callables if inspect.isroutine(getattr(type(x), name, None))]
+    return [name for name in callables if inspect.isfunction(getattr(type(x), name, None))]
 
 
 def hooked(network: Any) -> bool:
