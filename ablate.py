@@ -77,9 +77,7 @@ def _pretrain(flags: AblateFlags) -> None:
     text, runtime = scratch.read_corpus(None), flags.runtime()
     if not ((folder := scratch.home(None, text) / "target") / "config.json").exists():
         budget = Budget(PRETRAINING_STEPS, math.inf, 0, time.monotonic())
-        pretraining = scratch.Pretraining(folder, text, budget, runtime, 0, "with the same command")
-        fit(pretraining.run, pretraining.batches, runtime)
-        pretraining.finish()
+        scratch.pretrain(folder, text, budget, runtime, 0, "with the same command", fit)
 
 
 def grid(flags: AblateFlags) -> dict[str, list[Path]]:

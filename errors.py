@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 NO_MEMORY = "(can't allocate|not enough|out of) memory"  # as torch says it
+_LESS = "Use a smaller target, a shorter prompt, fewer --max-new-tokens or a narrower --dtype."
 ALIASES: dict[str, str] = {}  # links in our cache, and the user's files that they stand for
 
 
@@ -42,6 +43,12 @@ def note(message: str) -> None:
 note_once = functools.cache(note)
 
 
+def progress_bar(title: str, share: float = 0) -> tqdm:
+    form, shown = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}", os.environ.get("RANK", "0") == "0"
+    rarely = {"mininterval": 1, "miniters": 0, "disable": not shown}
+    return tqdm(desc=title, total=1, initial=share, bar_format=form, leave=False, **rarely)
+
+
 def command(name: str) -> str:
     """How the user types one of our commands: a script in a clone, or the installed package."""
     return f"nanodflash {name}" if __package__ else f"python {name}.py"
@@ -52,34 +59,26 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def deferred_interrupt() -> Iterator[list[int]]:
-    """The first Ctrl-C only fills the list, so that work can end tidily. A second one raises."""
+def deferred(*numbers: int, twice: bool = False) -> Iterator[list[int]]:
+    """The first of these signals only fills the list, so that work can end tidily. A second one
+    raises, unless each may come `twice`."""
 
     def defer(number: int, frame: object) -> None:
-        pressed.append(number)
-        signal.signal(signal.SIGINT, before)
+        if received and not twice:
+            raise KeyboardInterrupt
+        received.append(number)
 
-    pressed: list[int] = []
-    before = signal.signal(signal.SIGINT, defer)
+    received: list[int] = []
+    before = {number: signal.signal(number, defer) for number in numbers}
     try:
-        yield pressed
+        yield received
     finally:
-        signal.signal(signal.SIGINT, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
-@contextmanager
-def when_out_of_memory(advice: str) -> Iterator[None]:
-    """Names the flags that help a command, for `run` to print."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        vars(error)["advice"] = advice
-        raise
-
-
-def run(main: Callable[[], object]) -> None:
+def run(main: Callable[[], object], less: str = _LESS) -> None:
     """Runs a command's `main`, turning the failures that are not bugs into one line."""
-    less = "Use a smaller target, a shorter prompt, fewer --max-new-tokens or a narrower --dtype."
     if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page has no τ, and no emoji
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -105,5 +104,5 @@ def run(main: Callable[[], object]) -> None:
         full = re.search(NO_MEMORY, str(error))
         if not (full or isinstance(error, MemoryError)):
             raise
-        message = f"out of memory. {vars(error).get('advice', less)}"
+        message = f"out of memory. {less}"
     sys.exit("error: " + harmless(" ".join(str(_as_given(message)).splitlines())))

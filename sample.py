@@ -12,6 +12,7 @@ On a terminal, tokens that the drafter guessed are green, and the target's own a
 import os
 import random
 import secrets
+import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -30,7 +31,7 @@ from torch import nn
 
 import speculative
 from data.prompts import read_input, read_turns, to_prompt
-from errors import UserError, deferred_interrupt, note, run
+from errors import UserError, deferred, note, run
 from formats.chat import Messages
 from formats.locate import Setup
 from formats.tokenizer import until_stop
@@ -205,7 +206,7 @@ def _chat(model: Model) -> None:
                 raise UserError(f"{full} Start a new chat.")
             note(f"{full} Say less, or start a new chat.")
             continue
-        with deferred_interrupt() as pressed:  # Ctrl-C ends the answer, and not the chat
+        with deferred(signal.SIGINT) as pressed:  # Ctrl-C ends the answer, and not the chat
             answer = _print(model, prompt, takewhile(lambda _: not pressed, model.rounds(prompt)))
         messages = [*turn, {"role": "assistant", "content": answer.text}]
 

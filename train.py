@@ -31,7 +31,7 @@ from torch import Tensor, nn
 
 from data.batches import Batch, draw_anchors
 from drafter import Drafter, block_mask
-from errors import run, when_out_of_memory
+from errors import run
 from formats.chat import Chat
 from formats.checkpoint import load_target
 from formats.configs import read_target_config
@@ -215,16 +215,13 @@ def fit(
         optimizer.step()
 
 
-@when_out_of_memory("Lower --micro-batch, --anchors, --layers or --length, or narrow --dtype.")
 def main(argv: Sequence[str] | None = None) -> None:
     flags, began = parse(TrainFlags, __doc__, argv), time.monotonic()
     runtime = flags.runtime()  # the device and the dtype
     runtime = replace(runtime, world=(world := World.join(runtime.device)))  # torchrun's processes
     flags, start = setup.claim(flags, world)  # checks --out, and reads what --init or --resume name
     budget = setup.budget(flags, began)  # --steps, or --minutes for the whole command
-    if pretraining := setup.pretraining(flags, start, budget, runtime):  # --target scratch, once
-        fit(pretraining.run, pretraining.batches, runtime)
-        pretraining.finish()
+    setup.pretrain(flags, start, budget, runtime, fit)  # only for --target scratch, and only once
 
     # The target, which stays frozen. The flags' defaults follow its size, and then never change.
     folder = find_folder(start.target)
@@ -234,7 +231,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     # The drafter: that of --init or --resume, or else a new one.
     drafter, extras = setup.initial(flags, start, target.config, runtime)
-    source = source_of(flags, start, target, chat)  # the prompts: the user's, or self-written
+    source = source_of(flags, start, target, chat, world)  # the prompts, given or self-written
     torch.manual_seed(flags.seed)
     if flags.drafter == "eagle3":  # a baseline, with a network and a loss of its own
         from baselines.training import train_eagle
@@ -243,16 +240,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     drafter = drafter or initialise(Drafter(drafter_config(flags, target.config, chat)))
     taps = drafter.config.taps
     if not start.data:  # one trial step, before any data is written: will it fit, and how fast?
-        forecast(flags, source, drafter, DraftLoss, budget, runtime)
+        forecast(flags, source, DraftLoss(target, drafter), budget, runtime)
 
     # The data: the target writes its responses, and the outputs of the tapped layers are kept.
-    samples, held_out, budget = write_responses(flags, start, source, taps, budget, world)
+    samples, held_out, budget = write_responses(flags, start, source, taps, budget)
 
     # Beyond the papers: a draft vocabulary, and a head that knows the previous token.
     extras = None if flags.paper else setup.extras(flags, drafter.config, extras, samples)
 
     # A step's batch: some samples, and in each response a fresh draw of anchors.
-    data = batches_of(flags, target, samples, taps, extras, world)
+    data = batches_of(flags, source, samples, taps, extras)
 
     def batches(step: int) -> Iterable[tuple[Batch, bool]]:
         chosen, rng = data.pick(step)
@@ -271,4 +268,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    run(main)
+    run(main, less="Lower --micro-batch, --anchors, --layers or --length, or narrow --dtype.")

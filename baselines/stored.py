@@ -10,17 +10,9 @@ from torch import Tensor
 from baselines.eagle3 import Eagle3, eagle_config
 from baselines.stepwise import StepConfig
 from errors import UserError, note
+from formats import weights
 from formats.checkpoint import Origin
 from formats.configs import Config, read_stack, stack_json
-from formats.weights import (
-    fill,
-    in_dtype,
-    pop_vocabulary,
-    read_index,
-    read_tensor,
-    stored_tensors,
-    without_weights,
-)
 from model import Target, TargetConfig
 from support.files import Writer, json_file, tensor_file
 from support.flags import MAX_BLOCK
@@ -31,9 +23,9 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 def eagle_files(drafter: Eagle3, origin: Origin, dtype: torch.dtype) -> dict[str, Writer]:
     """EAGLE-3's own layout. The target's id of logit i is i + d2t[i], and t2d marks those ids."""
     config, ids = drafter.config, drafter.vocabulary.cpu()
-    tensors = stored_tensors(drafter)
+    tensors = weights.stored_tensors(drafter)
     tensors["fc.weight"] = tensors["fc.weight"] * drafter.scales.repeat_interleave(config.width)
-    tensors = in_dtype(tensors, dtype) | {"d2t": ids - torch.arange(len(ids))}
+    tensors = weights.in_dtype(tensors, dtype) | {"d2t": ids - torch.arange(len(ids))}
     tensors["t2d"] = torch.isin(torch.arange(config.vocab_size), ids)
     values = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama"}
     values |= stack_json(config, str(dtype).removeprefix("torch."))
@@ -62,20 +54,20 @@ def read_eagle_config(folder: Path, target: TargetConfig) -> StepConfig:
 
 
 def load_eagle(folder: Path, config: StepConfig, like: Tensor) -> Eagle3:
-    stored = read_index(folder)
+    stored = weights.read_index(folder)
     names = {re.sub(r"^layers\.0\.", "midlayer.", name): name for name in stored}
     index = {name: stored[names[name]] for name in names.keys() - {"embed_tokens.weight"}}
     count = Config(folder / "config.json").integer("draft_vocab_size", config.vocab_size)
-    ids = pop_vocabulary(folder, index, count, config.vocab_size)
-    with without_weights():
+    ids = weights.pop_vocabulary(folder, index, count, config.vocab_size)
+    with weights.without_weights():
         drafter = Eagle3(config, ids)
     drafter.vocabulary, drafter.scales = ids.to(like.device), like.new_ones(drafter.scales.shape)
-    return fill(drafter, folder, index, like, read=lambda name, read: read(names[name]))
+    return weights.fill(drafter, folder, index, like, read=lambda name, read: read(names[name]))
 
 
 def check_embeddings(folder: Path, target: Target) -> None:
     """Some folders hold a copy of the target's, which is not loaded."""
-    if "embed_tokens.weight" in (index := read_index(folder)):
-        own, ours = read_tensor(index, "embed_tokens.weight"), target.embed_tokens.weight
+    if "embed_tokens.weight" in (index := weights.read_index(folder)):
+        own, ours = weights.read_tensor(index, "embed_tokens.weight"), target.embed_tokens.weight
         if own.shape != ours.shape or not own.to(ours).allclose(ours, 1e-2, 1e-4):
             note(f"warning: {folder} has embeddings of its own, but gets the target's")

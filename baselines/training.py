@@ -26,18 +26,18 @@ def train_eagle(
     runtime: Runtime,
     fit: Callable[..., None],
 ) -> None:
-    target, world = source.target, runtime.world
+    target = source.target
     config = eagle_config(target.config, flags.block, mlp_width=flags.mlp_width)
     config = drafter.config if drafter else config  # a published one may have other taps
     taps = (*config.taps, target.config.layers - 1)  # the last gives the target's logits
-    samples, held_out, budget = write_responses(flags, start, source, taps, budget, world)
+    samples, held_out, budget = write_responses(flags, start, source, taps, budget)
     if not drafter:
         vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
         drafter = new_eagle(target, config, vocabulary)
     drafter.even_out(compute_features(target, held_out[0].tokens(), config.taps))
     if start.init:
         drafter.fc.weight.data /= drafter.scales.repeat_interleave(config.width)
-    data = batches_of(flags, target, samples, taps, None, world)
+    data = batches_of(flags, source, samples, taps, None)
     loss = EagleLoss(target, drafter).to(runtime.device).requires_grad_()
     student = Student(drafter, None, held_out, source, flags, start, runtime)
     training = begin(student, loss, make_optimizer(loss, flags.lr, not flags.paper), data, budget)

@@ -18,10 +18,9 @@ from beyond.pace import Pacer
 from beyond.trees import TreeProposer
 from cpu import packing
 from cpu.guard import Unfit, unless_unfit
-from cpu.kernel import Packed, Prefetching
+from cpu.kernel import Norm, Packed, Prefetching
 from cpu.layers import DrafterInC, EagleInC, InC, TargetInC
-from cpu.noise import SamplerInC
-from cpu.round import DecoderInC
+from cpu.round import DecoderInC, SamplerInC
 from cpu.search import SearchInC
 from drafter import Drafter
 from formats.configs import ForeignConfig
@@ -82,12 +81,8 @@ class CpuBackend(Backend):
         if type(network) is SmallModel:
             return _around(network, self.unpack(network.model))
         module = network.twin if isinstance(network, InC) else network
-        ours = Packed, packing.Norm, packing.LeanNorm
-        return (
-            packing.unpacked(module)
-            if any(isinstance(m, ours) for m in module.modules())
-            else module
-        )
+        ours = any(isinstance(part, Packed | Norm) for part in module.modules())
+        return packing.unpacked(module) if ours else module
 
     def search(self, proposer: Any, sampler: Sampler) -> Any:
         if type(proposer) is not TreeProposer or not isinstance(proposer.target, TargetInC):

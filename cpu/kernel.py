@@ -17,7 +17,6 @@ import subprocess
 import sys
 import tempfile
 from ctypes import c_float, c_int, c_long, c_void_p
-from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +64,7 @@ def build(lanes: int) -> ctypes.CDLL:
             code = Path(library).read_bytes()
             files = {cached.name: code, seal.name: hashlib.sha256(code).digest()}
             with contextlib.suppress(UserError):  # a read-only home only means compiling again
-                write_files(
-                    cached.parent, {n: methodcaller("write_bytes", files[n]) for n in files}
-                )
+                write_files(cached.parent, files)
     parallel = openmp().GOMP_parallel  # every OpenMP has it, not just gcc's
     c_void_p.in_dll(built, "run_on_threads").value = ctypes.cast(parallel, c_void_p).value
     built.linear.argtypes = [*[c_void_p] * 3, c_long, c_int]
@@ -77,9 +74,9 @@ def build(lanes: int) -> ctypes.CDLL:
     return built
 
 
-def call(name: str, *arguments: object, lanes: int | None = None) -> None:
+def call(name: str, *arguments: object) -> None:
     """Runs a function of the C on torch's threads."""
-    if getattr(build(lanes or native_lanes()), name)(*arguments, torch.get_num_threads()):
+    if getattr(build(native_lanes()), name)(*arguments, torch.get_num_threads()):
         raise MemoryError
 
 
@@ -147,18 +144,20 @@ class Matrix(ctypes.Structure):
 
 
 class Prefetching(Packed):
-    """bfloat16 weights and float32 arithmetic: the same numbers for a model stored in bfloat16."""
+    """float32 arithmetic, on weights in the narrowest type that changes none of them."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, lanes: int | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.lanes, self.bias = lanes or native_lanes(), bias
-        self.outputs, self.inputs = weight.shape
-        self._pack(rows_of(weight.detach().float(), self.inputs))
-
-    def _pack(self, weight: Tensor) -> None:
-        N, K = weight.shape
-        self.packed = _huge_empty(torch.bfloat16, math.ceil(N / 2 / self.lanes), K, self.lanes, 2)
-        call("pack", weight.data_ptr(), self.packed.data_ptr(), K, N, lanes=self.lanes)
+        (N, K), lanes, self.bias = weight.shape, native_lanes(), bias
+        self.outputs, self.inputs, weight = N, K, rows_of(weight.detach().float(), K)
+        if not np.bitwise_or.reduce(weight.view(torch.int32).numpy(), None) & 0xFFFF:
+            self.packed = _huge_empty(torch.bfloat16, math.ceil(N / 2 / lanes), K, lanes, 2)
+            call("pack", weight.data_ptr(), self.packed.data_ptr(), K, N)
+            return
+        if (halved := weight.half()).float().equal(weight) and halved.isfinite().all():
+            weight = halved
+        panels = F.pad(weight, (0, 0, 0, -N % (2 * lanes)))
+        self.packed = in_huge_pages(panels.view(-1, 2 * lanes, K).mT)
 
     def in_c(self) -> Any:
         """Without the bias."""
@@ -168,34 +167,16 @@ class Prefetching(Packed):
     def multiply(self, x: Tensor) -> Tensor:
         x, matrix = rows_of(x, self.inputs), ctypes.byref(self.in_c())
         y, rows = x.new_empty((*x.shape[:-1], self.outputs)), x.numel() // self.inputs
-        call("linear", x.data_ptr(), matrix, y.data_ptr(), rows, lanes=self.lanes)
+        call("linear", x.data_ptr(), matrix, y.data_ptr(), rows)
         return y if self.bias is None else y.add_(self.bias)
 
     def unpack(self) -> Tensor:
-        return self.packed.permute(0, 3, 2, 1).flatten(0, 2)[: self.outputs].float()
+        panels = self.packed.movedim(1, -1)  # in bfloat16, two outputs share a lane
+        return panels.transpose(1, -2).flatten(0, -2)[: self.outputs].float()
 
     @functools.cached_property
     def rounded(self) -> "Rounded":
         return Rounded(self)
-
-    @staticmethod
-    def fits(weight: Tensor) -> bool:
-        """Whether bfloat16 changes no weight: the low half of each float32 is zero."""
-        bits = weight.detach().float().view(torch.int32).numpy()
-        return not np.bitwise_or.reduce(bits, None) & 0xFFFF
-
-
-class Wide(Prefetching):
-    """For weights that bfloat16 would change: float16 if that changes none, or else float32."""
-
-    def _pack(self, weight: Tensor) -> None:
-        if (halved := weight.half()).float().equal(weight) and halved.isfinite().all():
-            weight = halved
-        panels = F.pad(weight, (0, 0, 0, -len(weight) % (2 * self.lanes)))
-        self.packed = in_huge_pages(panels.view(-1, 2 * self.lanes, self.inputs).mT)
-
-    def unpack(self) -> Tensor:
-        return self.packed.mT.flatten(0, 1)[: self.outputs].float()
 
 
 class Rounded(Prefetching):
@@ -203,13 +184,12 @@ class Rounded(Prefetching):
 
     def __init__(self, exact: Prefetching) -> None:
         Packed.__init__(self)
-        self.lanes, self.bias = exact.lanes, exact.bias
-        self.outputs, self.inputs = exact.outputs, exact.inputs
-        panels, columns = len(exact.packed), math.ceil(self.inputs / 2)
-        self.packed = _huge_empty(torch.int8, panels, columns, self.lanes, 2, 2).zero_()
-        self.units, self.slack = torch.empty(2, panels * 2 * self.lanes, dtype=torch.float32)
+        self.outputs, self.inputs, self.bias = exact.outputs, exact.inputs, exact.bias
+        panels, columns, lanes = len(exact.packed), math.ceil(self.inputs / 2), native_lanes()
+        self.packed = _huge_empty(torch.int8, panels, columns, lanes, 2, 2).zero_()
+        self.units, self.slack = torch.empty(2, panels * 2 * lanes, dtype=torch.float32)
         addresses = map(Tensor.data_ptr, (self.packed, self.units, self.slack))
-        call("to_int8", ctypes.byref(exact.in_c()), *addresses, lanes=self.lanes)
+        call("to_int8", ctypes.byref(exact.in_c()), *addresses)
 
     def in_c(self) -> Any:
         matrix = super().in_c()

@@ -1,4 +1,4 @@
-// The two loops over the vocabulary that sampler.Sampler has at a temperature.
+// The random numbers of sampler.Sampler, one for each token of the vocabulary.
 
 #include <stdint.h>
 
@@ -26,14 +26,4 @@ void uniform(float *out, long count, uint32_t seed) {
             out[j] = (int32_t)((y ^ y >> 18) & 0xffffff) * 0x1p-24f;
         }
     }
-}
-
-// out = logits + temperature · noise, where row i of the logits takes row rows[i] of the noise.
-void perturb(
-    float *restrict out, const float *logits, const float *noise, const long *rows,
-    long count, long vocabulary, float temperature
-) {
-    for (long i = 0; i < count; i++, out += vocabulary, logits += vocabulary)
-        for (long t = 0; t < vocabulary; t++)
-            out[t] = logits[t] + temperature * noise[rows[i] * vocabulary + t];
 }

@@ -8,7 +8,6 @@ So each is probed before use, and where none works the layer stays an `nn.Linear
 
 import copy
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cpu import kernel
-from cpu.kernel import Norm, Packed, Prefetching, Wide, for_torch
+from cpu.kernel import Norm, Packed, Prefetching
 from errors import note
 from support.runtime import SMALLEST
 
@@ -65,9 +64,9 @@ class Single(Packed):
 @functools.cache
 def works(kind: Any) -> bool:
     """Whether this machine has the kernel, and it gives `F.linear`'s answer."""
-    values = torch.arange(35 * 32.0).sin().bfloat16().half().float()
+    values = torch.arange(35 * 32.0).sin().half().float()
     weight, (bias,), x = values.view(35, 32).split([32, 1, 2])
-    weights = (weight, weight / 3) if kind is Wide else (weight,)  # it has a kernel for each
+    weights = [weight.bfloat16().float(), weight, *[weight / 3] * (kind is not Half)]
     try:
         with warnings.catch_warnings(action="ignore"):
             return all(kind(w, bias)(x).allclose(F.linear(x, w, bias), atol=1e-4) for w in weights)
@@ -79,8 +78,8 @@ def pack(linear: nn.Linear) -> nn.Module:
     weight, bias = linear.weight.detach(), None if linear.bias is None else linear.bias.detach()
     if weight.numel() < SMALLEST:
         return linear
-    if works(kind := Prefetching if Prefetching.fits(weight) else Wide):
-        return kind(weight, bias)
+    if works(Prefetching):
+        return Prefetching(weight, bias)
     _miss_the_compiler()
     if works(Half) and Half.holds(weight):
         return Half(weight, bias)
@@ -105,23 +104,6 @@ def _miss_the_compiler() -> None:
     note(f"{cause}, decoding is about twice as fast.")
 
 
-class LeanNorm(nn.Module):
-    """`nn.RMSNorm` in a few operations. On a CPU, torch's takes about ten."""
-
-    def __init__(self, norm: nn.RMSNorm) -> None:
-        super().__init__()
-        self.weight, self.eps = norm.weight, norm.eps
-        eps = torch.finfo(norm.weight.dtype).eps if norm.eps is None else norm.eps
-        self.floor = norm.weight.new_tensor(math.sqrt(len(norm.weight) * eps))
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if for_torch(x):
-            return F.rms_norm(x, weight.shape, weight, self.eps)
-        size = torch.linalg.vector_norm(x, 2, -1, True).hypot_(self.floor)
-        return torch.addcdiv(self.floor.new_zeros(()), x * weight, size, value=len(weight) ** 0.5)
-
-
 def converted(module: Any, convert: Callable[[Any], Any], shared: Any = None) -> Any:
     """A copy of a tree of modules, with `convert` of each in its place. The weights that are left
     share their memory with the original's, and those that were tied stay so."""
@@ -144,7 +126,7 @@ def packed(module: nn.Module) -> Any:
 
     def convert(part: Any) -> Any:
         if type(part) is nn.RMSNorm and part.elementwise_affine and part.weight.dim() == 1:
-            return Norm(part) if works(Prefetching) else LeanNorm(part)
+            return Norm(part) if works(Prefetching) else part
         new = pack(part) if type(part) is nn.Linear else part
         if part is head and new is not part:  # drafts and losses take its rows
             new.dense = part.weight.detach()
@@ -155,7 +137,7 @@ def packed(module: nn.Module) -> Any:
 
 def in_8_bits(module: nn.Module) -> Any:
     def convert(part: Any) -> Any:
-        large = type(part) in (Prefetching, Wide) and part.packed.numel() >= _SMALLEST_ROUNDED
+        large = type(part) is Prefetching and part.packed.numel() >= _SMALLEST_ROUNDED
         return part.rounded if large else part
 
     return converted(module, convert)
@@ -163,7 +145,7 @@ def in_8_bits(module: nn.Module) -> Any:
 
 def unpacked(module: nn.Module) -> Any:
     def convert(part: Any) -> Any:
-        if not isinstance(part, Packed | Norm | LeanNorm):
+        if not isinstance(part, Packed | Norm):
             return part
         weight = nn.Parameter(part.weight)
         if isinstance(part, Packed):

@@ -7,7 +7,8 @@ the layers, and one (round.c) chooses the tokens.
 
 import ctypes
 import math
-from ctypes import c_float, c_long, c_void_p
+from ctypes import c_float, c_long, c_uint32, c_void_p
+from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
@@ -20,6 +21,7 @@ from cpu.guard import Unfit
 from cpu.kernel import build, call, native_lanes
 from cpu.layers import CMatrix, c_matrix, c_norm, readable, struct
 from model import Rotary
+from sampler import Sampler
 from speculative import Decoder
 
 CHead = struct(
@@ -28,6 +30,25 @@ CHead = struct(
     ("N ring", c_long),
     ("temperature", c_float),
 )
+
+
+class SamplerInC(Sampler):
+    """Its random numbers come from noise.c, and are the same."""
+
+    @staticmethod
+    def of(sampler: Sampler) -> Sampler:
+        guard.check(guard.SAMPLER)
+        ours = SamplerInC(**asdict(sampler))
+        drawn = [x.uniform(torch.empty(1300), 2**55 + 9) for x in (ours, sampler)]
+        if not torch.equal(*drawn):
+            raise Unfit("this torch draws other random numbers than cpu/noise.c")
+        return ours
+
+    def uniform(self, out: Tensor, seed: int) -> Tensor:
+        if not readable(out, out.numel()):
+            return super().uniform(out, seed)
+        build(native_lanes()).uniform(c_void_p(out.data_ptr()), c_long(len(out)), c_uint32(seed))
+        return out
 
 
 class DecoderInC(Decoder):

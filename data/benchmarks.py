@@ -66,7 +66,7 @@ def fetch(benchmark: Benchmark) -> Path:
         raise UserError(f"cannot download {url} ({first_line(error)}). {by_hand}") from None
     if hashlib.sha256(data).hexdigest() != benchmark.sha256:
         raise UserError(f"{url} arrived with the wrong checksum. {by_hand}")
-    write_files(path.parent, {path.name: lambda aside: aside.write_bytes(data)})
+    write_files(path.parent, {path.name: data})
     note(f"downloaded {url}")
     return path
 

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from data.generate import Row, compute_features, self_prompted, write_rows
 from data.openings import read_openings
 from data.store import VERSION, Shard, feature_files, layer_path, read_shards, write_shard
-from errors import UserError, note
+from errors import UserError, note, progress_bar
 from formats.chat import Chat, Prompt
 from formats.tokenizer import vocabulary_files
 from formats.weights import weight_files
@@ -27,7 +27,6 @@ from support import release
 from support.files import cache_folder, read_tensors, remove_orphans, write_files
 from support.runtime import World
 
-BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 FIRST_BATCH = 8  # under a time limit, a small batch goes first, to learn the speed
 CPU_BATCH, GPU_BATCH = 128, 1024
 CPU_BATCH_BYTES = 3 * 2**30  # for a batch's cache and features; a GPU gives half its free memory
@@ -56,6 +55,7 @@ class Source:
     # Where its self-written samples begin, among all that the target could write. Only long runs
     # and warm starts begin past 0, and theirs come from the wide openings.
     first: int = 0
+    world: World = World()  # the processes that share the writing
 
     def __post_init__(self) -> None:
         if self.prompts:  # a run that has time for only some of the file should see all kinds
@@ -145,7 +145,6 @@ def prepare(
     folder: Path,
     taps: Sequence[int],
     feature_bytes: float,
-    world: World,
     samples: float = math.inf,
     seconds: float = math.inf,
     deadline: float = math.inf,
@@ -156,6 +155,7 @@ def prepare(
     `feature_bytes`. Each process of the world writes its own shards.
     """
     samples = min(samples, len(source.prompts)) if source.prompts else samples
+    world = source.world
     folder.mkdir(parents=True, exist_ok=True)
     remove_orphans(folder)
     shards = read_shards(folder, 0, source.finished)
@@ -163,15 +163,7 @@ def prepare(
     if count and not folder.is_relative_to(cache_folder()):
         note(f"reusing {count} prepared samples in {folder}")
     world.barrier()
-    with tqdm(
-        desc="data",
-        total=100,
-        bar_format=BAR,
-        leave=False,
-        disable=world.rank > 0,
-        mininterval=1,
-        miniters=0,
-    ) as bar:
+    with progress_bar("data") as bar:
         while count < samples:
             began, stored = time.monotonic(), taps if room_left(folder, feature_bytes) > 0 else ()
             share = (samples - count + world.size - 1) / world.size
@@ -188,25 +180,18 @@ def prepare(
             start = count + world.rank * size
             rows = [source.row(i) for i in range(start, int(min(start + size, samples)))]
 
-            def go_on(
-                rows: list[Row] = rows, ready: int = count, since: float = began - spent
-            ) -> bool:
+            def go_on(rows: Any = rows, ready: int = count, since: float = began - spent) -> bool:
                 written = sum(row.done or len(row.tokens) / row.longest() for row in rows)
-                done = max(
-                    (ready + world.size * written) / samples, (time.monotonic() - since) / seconds
-                )
-                bar.update(min(100.0, 100 * done) - bar.n)
-                return time.monotonic() < deadline
+                done, now = (ready + world.size * written) / samples, time.monotonic()
+                bar.update(min(1.0, max(done, (now - since) / seconds)) - bar.n)
+                return now < deadline
 
             if rows:
                 features = write_rows(source.target, rows, stored, go_on)
                 if sum(f.nbytes for f in features) > room_left(folder, feature_bytes):
                     stored = ()
-                texts = [
-                    (r.tokens, min(r.prompt_length or len(r.tokens), len(r.tokens))) for r in rows
-                ]
                 took = (time.monotonic() - began) / world.size
-                write_shard(folder, start, texts, features, stored, took)
+                write_shard(folder, start, rows, features, stored, took)
                 del features
             world.barrier()
             shards += read_shards(folder, count, source.finished)

@@ -7,10 +7,11 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from typing import IO, Any, cast
+from typing import Any, cast
 
 from errors import UserError, note
 from formats.chat import Messages, Prompt
+from support.files import as_text, check_text
 from support.flags import SampleFlags, each
 
 MAX_PROMPT = 2**21  # characters: about half a million tokens
@@ -97,19 +98,6 @@ def read_turns() -> Iterator[str]:
             print()
 
 
-def as_text(file: IO[bytes]) -> IO[str]:
-    """UTF-8, -16 or -32, with any line ending. Undecodable bytes are left for `check_text`."""
-    encoding = json.detect_encoding(file.read(4))
-    file.seek(0)
-    return io.TextIOWrapper(file, encoding, "surrogateescape" if "8" in encoding else "strict")
-
-
-def check_text(text: str, name: object, first: int) -> None:
-    if bad := re.search("[\x00\ud800-\udfff]", text):
-        line = first + text.count("\n", 0, bad.start())
-        raise UserError(f"{name}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.")
-
-
 def fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = _Folded()
     row.written = dict(pairs)
@@ -166,9 +154,13 @@ def column(row: dict[str, Any], key: str, where: str) -> Any:
     return value
 
 
+def role_of(turn: dict[str, Any]) -> str | None:
+    said = str(turn.get("role") or turn.get("from")).lower()
+    return said if said in _SPEAKERS else ROLES.get(said)
+
+
 def is_turn(x: Any) -> bool:
-    role = isinstance(x, dict) and str(x.get("role") or x.get("from")).lower()
-    return role in (*ROLES, *_SPEAKERS) and bool(x.keys() & {*_WORDS, "tool_calls"})
+    return isinstance(x, dict) and bool(role_of(x) and x.keys() & {*_WORDS, "tool_calls"})
 
 
 def prompt_part(row: dict[str, Any], key: str, where: str) -> Any:
@@ -249,12 +241,11 @@ def to_messages(value: Any, where: str) -> Messages:
     for turn in value:
         if turn.keys() >= {"message_id", "text"}:  # OpenAssistant's other keys are for no template
             turn = {"role": turn.get("role"), "content": turn.get("text")}
-        role = turn.get("role") or turn.get("from")
+        role = role_of(turn)
         content = next((turn[key] for key in _WORDS if turn.get(key) is not None), None)
         if isinstance(content, list):  # OpenAI's parts
             texts = [part.get("text") if isinstance(part, dict) else None for part in content]
             content = "".join(map(str, texts)) if all(isinstance(t, str) for t in texts) else False
-        role = ROLES.get(str(role).lower(), str(role).lower())
         more = {  # tool calls and the like, for the template
             name: _as_written(x)
             for name, x in turn.items()
@@ -264,7 +255,7 @@ def to_messages(value: Any, where: str) -> Messages:
         if content is None and not calls and turn.keys() & {"content", "value"}:
             content = ""
         spoken = isinstance(content, str) or (content is None and calls)
-        if role not in _SPEAKERS or not spoken:
+        if not (role and spoken):
             raise UserError(
                 f"{where}: each message needs text, and the role system, user, assistant or tool."
             )

@@ -8,21 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from data.prompts import (
-    KEYS,
-    ROLES,
-    NoPrompt,
-    as_text,
-    check_text,
-    column,
-    fold_keys,
-    is_turn,
-    parse,
-    prompt_part,
-    to_prompt,
-)
+from data.prompts import KEYS, NoPrompt, column, fold_keys, parse, prompt_part, role_of, to_prompt
 from errors import UserError, first_line, note
 from formats.chat import Prompt
+from support.files import as_text, check_text
 
 MAX_LINE = 2**24  # characters
 MAX_FILE = 2**32  # characters, once unzipped
@@ -61,7 +50,7 @@ def _conversations(rows: Iterator[tuple[Any, str]], key: str | None) -> Iterator
         cells = row if isinstance(row, dict) else {}
         tree = column(cells, "prompt", where) if "message_tree_id" in cells else None
         other = name != "text" if key else cells.keys() & {*KEYS} - {"text"}  # holds the prompt
-        in_tree = cells.keys() & {"parent_id", "message_id"} and "text" in cells and is_turn(cells)
+        in_tree = cells.keys() & {"parent_id", "message_id"} and "text" in cells and role_of(cells)
         thread = None if other or "text" in cells else column(cells, "thread", where)
         if isinstance(thread, list):
             yield {name: thread}, where
@@ -72,8 +61,7 @@ def _conversations(rows: Iterator[tuple[Any, str]], key: str | None) -> Iterator
                 if not isinstance(node, dict) or not isinstance(node.get("replies") or [], list):
                     raise UserError(f"{where}: replies is no list of messages. Make it one.")
                 id = str(node.get("message_id", node.get("id", f"{where} {len(nodes)}")))
-                role = ROLES.get(said := str(node.get("role")).lower(), said)
-                nodes[id] = {"role": role, "content": node.get("text")}, parent, where
+                nodes[id] = {"role": role_of(node), "content": node.get("text")}, parent, where
                 waiting += [(reply, id) for reply in reversed(node.get("replies") or [])]
         else:
             yield row, where

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from data.generate import Row
 from errors import UserError
 from support.files import Writer, check_version, open_tensors, read_notes, tensor_file, write_files
 
@@ -76,9 +77,7 @@ def read_shard(path: Path) -> Shard:
     samples, start = [], 0
     with contextlib.suppress(LookupError, TypeError, ValueError):
         for length, prompt_length in notes["samples"]:
-            samples.append(
-                Sample(path, start, operator.index(length), operator.index(prompt_length))
-            )
+            samples.append(Sample(path, start, *map(operator.index, (length, prompt_length))))
             start += length
         whole = start == len(tokens) and path.stem.endswith(_digest(tokens))
         if whole and all(0 <= s.prompt_length <= s.length for s in samples):
@@ -124,16 +123,11 @@ def feature_files(shard: Path, features: list[Tensor], taps: Sequence[int]) -> d
 
 
 def write_shard(
-    folder: Path,
-    start: int,
-    texts: list[tuple[list[int], int]],  # each sample's tokens and prompt length
-    features: list[Tensor],
-    taps: Sequence[int],
-    seconds: float,
+    folder: Path, start: int, rows: list[Row], features: Any, taps: Sequence[int], seconds: float
 ) -> None:
-    tokens = torch.tensor([token for text, _ in texts for token in text], dtype=torch.int32)
+    tokens = torch.tensor([token for row in rows for token in row.tokens], dtype=torch.int32)
     path = folder / f"{start:09d}-{_digest(tokens)}.tokens"
-    samples = [(len(text), prompt_length) for text, prompt_length in texts]
+    samples = [(n := len(row.tokens), min(row.prompt_length or n, n)) for row in rows]
     notes = {"version": VERSION, "samples": samples, "seconds": seconds, "taps": [*taps]}
     # The tokens go last: a shard exists once they do.
     files = feature_files(path, features, taps) | {path.name: tensor_file({"data": tokens}, notes)}

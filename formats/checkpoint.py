@@ -11,17 +11,8 @@ from torch import Tensor
 
 from drafter import Drafter, DrafterConfig
 from errors import ALIASES, UserError, note
-from formats.configs import (
-    Config,
-    ForeignConfig,
-    PublishedConfig,
-    drafter_json,
-    drafter_values,
-    kind_of,
-    read_drafter_config,
-    read_target_config,
-    target_json,
-)
+from formats import configs
+from formats.configs import Config, ForeignConfig, PublishedConfig, kind_of
 from formats.hub import find_folder
 from formats.weights import fill, in_dtype, read_index, read_tensor, stored_tensors, without_weights
 from model import Target, TargetConfig
@@ -55,9 +46,8 @@ def lasting_name(name: str) -> str:
 
 
 def read_origin(folder: Path) -> Origin | None:
-    config = (
-        Config(folder / "config.json") if kind_of(folder) == "eagle3" else drafter_values(folder)
-    )
+    eagle = kind_of(folder) == "eagle3"
+    config = Config(folder / "config.json") if eagle else configs.drafter_values(folder)
     if not (values := config.section("nanodflash")):
         verifier = Config(config.path, config.section("speculators_config")).section("verifier")
         return Origin(name) if isinstance(name := verifier.get("name_or_path"), str) else None
@@ -72,7 +62,7 @@ def read_origin(folder: Path) -> Origin | None:
 def load_target(folder: Path, runtime: Runtime) -> Target:
     """As the runtime's back end runs it: on a CPU, packed, and only to be called."""
     folder = folder if str(folder) in ALIASES else find_folder(str(folder))
-    config, adapter = read_target_config(folder), (folder / "adapter_config.json").exists()
+    config, adapter = configs.read_target_config(folder), (folder / "adapter_config.json").exists()
     if isinstance(config, ForeignConfig):
         from formats.foreign import load_foreign
 
@@ -111,7 +101,7 @@ def target_files(target: Target) -> dict[str, Writer]:
     tensors = in_dtype(stored_tensors(target, "model."), torch.bfloat16)
     return {
         "model.safetensors": tensor_file(tensors),
-        "config.json": json_file(target_json(target.config, "bfloat16")),
+        "config.json": json_file(configs.target_json(target.config, "bfloat16")),
     }
 
 
@@ -138,7 +128,7 @@ def fitted_config(folder: Path, target: TargetConfig) -> Any:
         from baselines.stored import read_eagle_config
 
         return read_eagle_config(folder, target)
-    check_fit(folder, config := read_drafter_config(folder), target)
+    check_fit(folder, config := configs.read_drafter_config(folder), target)
     return replace(config, target_layers=target.layers)
 
 
@@ -193,6 +183,6 @@ def drafter_files(
 
         files[EXTRAS] = extras_file(extras, dtype)
     edited = not all(map(_OFFICIAL.fullmatch, tensors))
-    config = drafter_json(drafter.config, str(dtype).removeprefix("torch."), edited)
+    config = configs.drafter_json(drafter.config, str(dtype).removeprefix("torch."), edited)
     files["model.safetensors"] = tensor_file(tensors)
     return files | {"config.json": json_file(config | {"nanodflash": origin.section()})}

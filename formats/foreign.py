@@ -293,5 +293,6 @@ def as_folder(name: str, model: Any, tokenizer: Any) -> Iterator[tuple[Path, Tar
     """A loaded model's small files, for a moment, to be read as any folder's are."""
     with with_transformers(f"{name} is not implemented"), tempfile.TemporaryDirectory() as place:
         tokenizer.save_pretrained(folder := Path(place))
-        json_file(model.generation_config.to_diff_dict())(folder / "generation_config.json")
+        settings = json_file(model.generation_config.to_diff_dict())
+        (folder / "generation_config.json").write_bytes(settings)
         yield folder, with_stops(shape_of(model.config), folder)

@@ -34,14 +34,16 @@ class YarnScaling:
     original_max_position_embeddings: float
     attention_factor: float
     rope_theta: float
+    truncate = True
 
     def stretch(self, frequencies: Tensor) -> Tensor:
         def place(turns: float) -> float:  # of the frequency that turns so often in the old context
             period = self.original_max_position_embeddings / (2 * math.pi * turns)
             return len(frequencies) * math.log(period, self.rope_theta)
 
-        low = max(math.floor(place(self.beta_fast)), 0)
-        high = min(math.ceil(place(self.beta_slow)), 2 * len(frequencies) - 1)
+        low, high = place(self.beta_fast), place(self.beta_slow)
+        low, high = (math.floor(low), math.ceil(high)) if self.truncate else (low, high)
+        low, high = max(low, 0), min(high, 2 * len(frequencies) - 1)
         places = torch.arange(len(frequencies), device=frequencies.device)
         slowed = ((places - low) / (high - low or 0.001)).clamp(0, 1)
         return frequencies * (1 - slowed + slowed / self.factor)
@@ -52,10 +54,3 @@ class UntruncatedYarn(YarnScaling):
     """GPT-OSS's, whose ramp need not start and end at whole places."""
 
     truncate: bool = False
-
-    def stretch(self, frequencies: Tensor) -> Tensor:
-        n, period = len(frequencies), self.original_max_position_embeddings / (2 * math.pi)
-        low = max(n * math.log(period / self.beta_fast, self.rope_theta), 0)
-        high = min(n * math.log(period / self.beta_slow, self.rope_theta), 2 * n - 1)
-        slowed = (torch.arange(n, device=frequencies.device) - low) / (high - low or 0.001)
-        return frequencies.lerp(frequencies / self.factor, slowed.clamp(0, 1))

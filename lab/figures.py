@@ -7,6 +7,7 @@
 with --json. With --drafter, only that and the files that you name are drawn, into out/figures.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +36,6 @@ COLUMNS, MOST_LINES = 88, 60  # of the answer
 SHADES = ("#b5e3bd", "#b9d8f5")  # rounds take turns
 Axes = Any  # matplotlib is imported only when it is needed
 Record = dict[str, Any]
-Check = Callable[[object], bool]
 
 
 @dataclass
@@ -43,38 +43,19 @@ class FigureFlags:
     drafter: str = flag(None, "a drafter's folder, with its log (default: the bundled one)")
     sample: str = flag(None, "(default: docs/runs/sample.jsonl)", metavar="FILE")
     bench: str = flag(None, "(default: docs/runs/bench.jsonl)", metavar="FILE")
-    out: str = flag("docs/figures", "where the pictures go", metavar="DIR")
+    out: str = flag(None, "where the pictures go (default: docs/figures)", metavar="DIR")
     compare: str = flag(None, "(default: docs/runs/compare.jsonl)", metavar="FILE")
-    typed: frozenset[str] = frozenset()  # the flags that were given
 
 
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and 0 <= value < 2**31
-
-
-def is_count(value: object) -> bool:
-    return isinstance(value, int) and is_number(value)
-
-
-def is_name(value: object) -> bool:
-    return isinstance(value, str) and value.isprintable()
-
-
-def list_of(check: Check) -> Check:
-    return lambda value: isinstance(value, list) and all(map(check, value))
-
-
-def read_records(path: Path, writer: str, **checks: Check) -> list[Record]:
-    """JSON lines, each of which has to pass the check for every key."""
+def read_records(path: Path) -> list[Record]:
+    """JSON lines. One that a kill has cut short is passed over."""
     if not path.is_file():
-        raise UserError(f"{path}: no such file. Record it with {writer}.")
-    try:
-        lines = [json.loads(line) for line in read_text(path).splitlines() if line.strip()]
-        if lines and all(check(line.get(key)) for line in lines for key, check in checks.items()):
-            return lines
-    except (ValueError, AttributeError, RecursionError):
-        pass
-    raise UserError(f"{path} is not what {writer} writes. Record it again.")
+        raise UserError(f"{path}: no such file. See --help for what writes it.")
+    records = []
+    for line in read_text(path).splitlines():
+        with contextlib.suppress(ValueError, RecursionError):
+            records.append(json.loads(line))
+    return records
 
 
 def pieces(record: Record, tokenizer: Tokenizer) -> Iterator[tuple[str, int, bool]]:
@@ -85,8 +66,9 @@ def pieces(record: Record, tokenizer: Tokenizer) -> Iterator[tuple[str, int, boo
             yield stream.push([token], False), turn, place == gained - 1
 
 
-def answer(axes: Axes, record: Record, tokenizer: Tokenizer) -> None:
-    row = column = 0
+def answer(axes: Axes, rows: list[Record], folder: Path) -> None:
+    tokenizer = any_tokenizer(find_folder(target_name(None, folder, read_origin(folder))))
+    record, row, column = rows[0], 0, 0
     for text, turn, own in pieces(record, tokenizer):
         for part in filter(None, re.split("(\n)", text.expandtabs(4))):
             if column + len(part) > COLUMNS:
@@ -98,9 +80,9 @@ def answer(axes: Axes, record: Record, tokenizer: Tokenizer) -> None:
                     place = {"ha": "center", "va": "center_baseline", "family": "monospace"}
                     axes.text(column + i + 0.5, row, letter, size=9.5, weight=weight, **place)
             row, column = (row + 1, 0) if part == "\n" else (row, column + len(shown))
-    rows, passes = min(row + 1, MOST_LINES), 1 + len(record["accepted"])
-    axes.figure.set_size_inches(7.4, 0.65 + 0.2 * rows)
-    axes.set(xlim=(0, COLUMNS + 1), ylim=(rows - 0.5, -0.5))
+    lines, passes = min(row + 1, MOST_LINES), 1 + len(record["accepted"])
+    axes.figure.set_size_inches(7.4, 0.65 + 0.2 * lines)
+    axes.set(xlim=(0, COLUMNS + 1), ylim=(lines - 0.5, -0.5))
     axes.axis("off")
     title = f"{len(record['token_ids'])} tokens from {passes} passes of the target."
     legend = "Each stretch of colour is one pass: accepted drafts, then the target's own, in bold."
@@ -109,7 +91,7 @@ def answer(axes: Axes, record: Record, tokenizer: Tokenizer) -> None:
 
 def training(axes: Axes, log: list[Record]) -> None:
     """The last τ of a log, beside its speed-up, is measured in another way, and is left out."""
-    points = [line for line in log if is_number(line.get("tau")) and "speed_up" not in line]
+    points = [line for line in log if "tau" in line and "speed_up" not in line]
     minutes = [(line["seconds"] - log[0]["seconds"]) / 60 for line in points]
     axes.plot(minutes, [line["tau"] for line in points], "o-")
     axes.set(xlabel="minutes since the first step", ylabel="τ", xlim=(0, None))
@@ -121,7 +103,7 @@ def slots(axes: Axes, rows: list[Record]) -> None:
     for row in rows:
         if row["method"] == "ours":
             shares = [100 * share for share in row["accepted_by_slot"]]
-            axes.plot(range(1, len(shares) + 1), shares, "o-", label=row["set"].replace("$", r"\$"))
+            axes.plot(range(1, len(shares) + 1), shares, "o-", label=row["set"])
     axes.set(xlabel="slot", ylabel="% of the rounds that drafted", ylim=(0, 100))
     _finish(axes, "How often a draft is accepted as far as each slot")
 
@@ -135,23 +117,12 @@ def _finish(axes: Axes, title: str) -> None:
 
 
 def drafting(axes: Axes, rows: list[Record]) -> None:
-    timed = [row for row in rows if is_count(row.get("drafts")) and is_number(row.get("draft_ms"))]
+    timed = [row for row in rows if "drafts" in row]
     for method in dict.fromkeys(row["method"] for row in timed):
         points = [(row["drafts"], row["draft_ms"]) for row in timed if row["method"] == method]
-        axes.plot(*zip(*points, strict=True), "o-", label=method.replace("$", r"\$"))
+        axes.plot(*zip(*points, strict=True), "o-", label=method)
     axes.set(xlabel="tokens drafted", ylabel="ms a round", xlim=(0, None), ylim=(0, None))
     _finish(axes, "The time of a draft, by its length")
-
-
-def _depth(axes: Axes, rows: list[Record]) -> None:
-    """From ablate.py --compare, on folders that are named KIND-LAYERS."""
-    for kind in ("DFlash", "DFlare"):
-        own = [row for row in rows if kind.lower() in row["drafter"]]
-        layers, taus = [int(row["drafter"][-1]) for row in own], [row["tau"] for row in own]
-        axes.plot(layers, taus, "o-", label=kind)
-        axes.fill_between(layers, *zip(*(row["interval"] for row in own), strict=True), alpha=0.15)
-    axes.set(xlabel="draft layers", ylabel="exam τ")
-    _finish(axes, "τ against depth, with 95% intervals over prompts and seeds")
 
 
 def fusion(axes: Axes, folder: Path) -> None:
@@ -183,20 +154,21 @@ def mask(axes: Axes, anchors: Sequence[int] = (3, 5, 8), S: int = 10, B: int = 4
 
 
 def draw(picture: Callable[[Axes], None], path: Path) -> None:
-    from matplotlib.figure import Figure
+    from matplotlib import figure, rc_context
 
-    figure = Figure((6, 3.6), layout="constrained")
-    picture(figure.subplots())
-    figure.savefig(path, dpi=120, metadata={"Software": None} if path.suffix == ".png" else None)
-
-
-def _need_matplotlib() -> None:
-    if not installed("matplotlib"):
-        raise UserError("the pictures need matplotlib. Run: pip install matplotlib")
+    try:
+        with rc_context({"text.parse_math": False}):
+            picture((made := figure.Figure((6, 3.6), layout="constrained")).subplots())
+            made.savefig(path, dpi=120)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise UserError(
+            f"cannot draw {path.name} ({error!r:.60}). Record its data again."
+        ) from None
 
 
 def check_picture(path: Path) -> None:
-    _need_matplotlib()
+    if not installed("matplotlib"):
+        raise UserError("the pictures need matplotlib. Run: pip install matplotlib")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot {path} is no picture. Name a .png, .svg or .pdf file.")
 
@@ -207,9 +179,9 @@ def draw_curves(groups: dict[str, list[Path]], path: Path) -> None:
     def curves(axes: Axes) -> None:
         for colour, (name, runs) in enumerate(groups.items()):
             for seed, log in enumerate(filter(Path.exists, (folder / LOG for folder in runs))):
-                lines = read_records(log, "train.py", step=is_count)
+                lines = read_records(log)
                 losses = {x["step"]: x["held_out_loss"] for x in lines if "held_out_loss" in x}
-                label = name.replace("$", r"\$") if losses and not seed else None
+                label = name if losses and not seed else None
                 axes.plot([*losses], [*losses.values()], ".-", color=f"C{colour}", label=label)
         axes.set(xlabel="step", ylabel="loss")
         _finish(axes, "Each run's own loss, on held-out samples")
@@ -219,32 +191,18 @@ def draw_curves(groups: dict[str, list[Path]], path: Path) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(FigureFlags, __doc__, argv)
-    _need_matplotlib()
+    check_picture(Path("mask.png"))
     folder = find_folder(flags.drafter) if flags.drafter else BUNDLED
-    out = "out/figures" if flags.drafter and "out" not in flags.typed else flags.out
-
-    def recorded(name: str) -> Path | None:
-        ours = None if flags.drafter else DOCS / f"runs/{name}.jsonl"
-        return Path(given) if (given := getattr(flags, name)) else ours
-
-    log = read_records(folder / LOG, "train.py", seconds=is_number)
-    pictures: dict[str, Callable[[Axes], None]] = {"training.png": partial(training, log=log)}
-    if not flags.drafter:
-        depths = read_records(DOCS / "runs/depth.jsonl", "ablate.py --compare --json")
-        pictures |= {"mask.png": mask, "depth.png": partial(_depth, rows=depths)}
+    out = flags.out or ("out/figures" if flags.drafter else "docs/figures")
+    pictures: dict[str, Any] = {"training.png": partial(training, log=read_records(folder / LOG))}
+    pictures |= {} if flags.drafter else {"mask.png": mask}
     if "layer_fusion_weights" in read_index(folder):
         pictures["fusion.png"] = partial(fusion, folder=folder)
-    if path := recorded("sample"):
-        counts = list_of(is_count)
-        record = read_records(path, "sample.py --json", token_ids=counts, accepted=counts)[0]
-        tokenizer = any_tokenizer(find_folder(target_name(None, folder, read_origin(folder))))
-        pictures["answer.png"] = partial(answer, record=record, tokenizer=tokenizer)
-    if path := recorded("bench"):
-        checks = {"set": is_name, "method": is_name, "accepted_by_slot": list_of(is_number)}
-        pictures["slots.png"] = partial(slots, rows=read_records(path, "bench.py --json", **checks))
-    if path := recorded("compare"):
-        costs = read_records(path, "python -m lab.race --json", method=is_name)
-        pictures["drafting.png"] = partial(drafting, rows=costs)
+    for name, picture in (("sample", answer), ("bench", slots), ("compare", drafting)):
+        if path := getattr(flags, name) or (not flags.drafter and DOCS / f"runs/{name}.jsonl"):
+            given: Any = {"folder": folder} if picture is answer else {}
+            given["rows"] = read_records(Path(path))
+            pictures[f"{picture.__name__}.png"] = partial(picture, **given)
     write_files(Path(out), {name: partial(draw, p) for name, p in pictures.items()})
     note(f"drew {', '.join(pictures)} in {out}")
 

@@ -7,7 +7,6 @@ methods do, each as one greedy chain with no extension. Leave the machine idle: 
 """
 
 import json
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +27,7 @@ from formats.checkpoint import load_drafter
 from formats.configs import kind_of
 from formats.hub import DEFAULT_TARGET
 from formats.locate import Setup
-from lab.tables import markdown
+from lab.tables import markdown, race_table
 from lab.trials import trained
 from speculative import Draft, Proposer
 from support.flags import COUNT, POSITIVE, BenchFlags, flag, number, parse
@@ -93,26 +92,6 @@ def chain(engine: Engine, folder: Path, drafts: int | None, vocabulary: Tensor |
     return Runner.of(choose_decoder(replace(engine, drafter=drafter), "paper"), engine)
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    """Means over the seeds, and τ's range."""
-    header = "method,set,steps,τ,seeds,draft ms,verify ms,tokens/s,speed-up,identical"
-    lines = [header.split(",")]
-    for name, method in dict.fromkeys((row["set"], row["method"]) for row in rows):
-        runs = [row for row in rows if (row["set"], row["method"]) == (name, method)]
-        keys = ("steps", "tau", "draft_ms", "verify_ms", "tokens_per_second", "speed_up")
-        steps, tau, draft, verify, speed, gain = (
-            statistics.mean(row.get(key) or 0 for row in runs) for key in keys
-        )
-        taus = [row["tau"] for row in runs]
-        lines.append([
-            method, name, f"{steps:.0f}" * bool(steps), f"{tau:.2f}",
-            f"{min(taus):.2f} to {max(taus):.2f}" * (len(runs) > 1), f"{draft:.1f}" * bool(draft),
-            f"{verify:.1f}", f"{speed:.1f}", f"{gain:.2f}",
-            f"{sum(row['identical'] for row in runs)}/{sum(row['prompts'] for row in runs)}",
-        ])  # fmt: skip
-    return markdown(lines)
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(CompareFlags, __doc__, argv)
     setup = Setup.of(BenchFlags(device=flags.device, target=flags.target, drafter="lookup"))
@@ -159,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     lines = [["draft ms, for drafts of", *map(str, LENGTHS)]]
     for name in NAMES.values():
         lines.append([name, *(f"{c['draft_ms']:.1f}" for c in costs if c["method"] == name)])
-    print(table(rows), markdown(lines), PAPERS, sep="\n\n")
+    print(race_table(rows), markdown(lines), PAPERS, sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -84,20 +84,6 @@ def _speeds(rows: _Rows) -> str:
     return markdown(table)
 
 
-def _costs(rows: _Rows) -> str:
-    sets, methods = _grouped(rows)
-    lines = (
-        ("plain", "a step, ms", "{verify_ms:.1f}"),
-        ("plain", "share of the bandwidth", "{bandwidth_share:.0%} of {bandwidth_gb_s:.1f} GB/s"),
-        ("ours", "draft + verify, ms", "{draft_ms:.1f} + {verify_ms:.1f}"),
-        ("ours", "break-even τ", "{break_even_tau:.2f}"),
-        ("ours", "first token, ms", "{prefill_ms:.0f}"),
-        ("llama.cpp", "first token, ms", "{prefill_ms:.0f}"),
-    )
-    table = [[f"{m}: {what}", *map(form.format_map, methods[m])] for m, what, form in lines]
-    return markdown([["", *sets], *table])
-
-
 def _headline(rows: _Rows, sweep: _Rows) -> str:
     sets, methods = _grouped(rows)
     ours = [row["tokens_per_second"] for row in methods["ours"]]
@@ -114,7 +100,7 @@ def _headline(rows: _Rows, sweep: _Rows) -> str:
     return markdown([*table, ["the papers' algorithm alone, over plain", *papers]])
 
 
-def _compared(rows: _Rows) -> str:
+def race_table(rows: _Rows) -> str:
     """Those of race.py, as means over the seeds."""
     runs: dict[tuple[str, str], _Rows] = {}
     for row in filter(lambda row: "set" in row, rows):
@@ -145,9 +131,8 @@ def verdict_table(rows: _Rows) -> str:
 def refilled(root: Path, page: str) -> str:
     kinds: dict[str, Callable[..., str]] = {
         "speeds": _speeds,
-        "costs": _costs,
         "headline": _headline,
-        "compared": _compared,
+        "compared": race_table,
         "verdicts": verdict_table,
         "machine": lambda rows: "Measured on {processor}: {runtime}.".format_map(rows[0]),
     }

@@ -19,7 +19,7 @@ def trained(words: Sequence[str], seed: int, out: str, data: str) -> Path:
     described = f"{shlex.join(words)}\ncode {release.record()['hash']}\n"
     folder = Path(out, hashlib.sha256(described.encode()).hexdigest()[:16], str(seed))
     if (folder / STATE).exists() or not (folder / "config.json").exists():
-        write_files(folder.parent, {TRIAL: lambda path: path.write_text(described, "utf-8")})
+        write_files(folder.parent, {TRIAL: described.encode()})
         more = [f"--seed={seed}", f"--out={folder}", f"--data={data}", "--evaluations=0"]
         with contextlib.redirect_stdout(sys.stderr):  # its report is progress here
             train.main([*words, *more, *["--resume"] * folder.exists()])

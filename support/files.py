@@ -1,13 +1,15 @@
 """JSON and safetensors files: checked when read, and replaced whole or not at all when written."""
 
+import io
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -16,7 +18,7 @@ from torch import Tensor
 from errors import UserError, first_line
 
 MAX_JSON_BYTES = 256 * 2**20  # the largest tokenizer.json in use is about 35 MB
-Writer = Callable[[Path], object]
+Writer = Callable[[Path], object] | bytes  # what makes a file, or what it is to hold
 
 
 def read_text(path: Path) -> str:
@@ -29,6 +31,19 @@ def read_text(path: Path) -> str:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def as_text(file: IO[bytes]) -> IO[str]:
+    """UTF-8, -16 or -32, with any line ending. Undecodable bytes are left for `check_text`."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, "surrogateescape" if "8" in encoding else "strict")
+
+
+def check_text(text: str, name: object, first: int) -> None:
+    if bad := re.search("[\x00\ud800-\udfff]", text):
+        line = first + text.count("\n", 0, bad.start())
+        raise UserError(f"{name}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -75,15 +90,15 @@ def check_version(found: object, known: int, path: Path) -> None:
         )
 
 
-def tensor_file(tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> Writer:
+def tensor_file(tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> Any:
     # One key only: several are stored in random order, and equal runs should give equal bytes.
     metadata = {"nanodflash": json.dumps(notes)} if notes else {"format": "pt"}
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     return lambda path: save_file(plain, path, metadata)
 
 
-def json_file(value: object) -> Writer:
-    return lambda path: path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+def json_file(value: object) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()
 
 
 def write_files(folder: Path, writers: Mapping[str, Writer]) -> None:
@@ -95,7 +110,7 @@ def write_files(folder: Path, writers: Mapping[str, Writer]) -> None:
     try:
         aside.mkdir(parents=True, exist_ok=True)
         for name, write in writers.items():
-            write(aside / name)
+            write(aside / name) if callable(write) else (aside / name).write_bytes(write)
             (aside / name).chmod(aside.stat().st_mode & 0o666)  # as the umask has it
             with open(aside / name, "rb+") as file:
                 os.fsync(file.fileno())
@@ -124,21 +139,15 @@ def lock(folder: Path) -> None:
             pass
 
 
-def remove_partial(folder: Path) -> None:
-    """Clears away what killed processes left half-written."""
-    for aside in folder.glob(".partial-*"):
-        shutil.rmtree(aside, ignore_errors=True)
-
-
-def remove_orphans(folder: Path) -> None:
-    """The same for a folder that runs share: what a living process is writing stays."""
-    for aside in folder.glob(".partial-*") if sys.platform != "win32" else ():
-        try:
-            os.kill(int(aside.name.removeprefix(".partial-")), 0)  # only asks whether it exists
-        except (ProcessLookupError, ValueError, OverflowError):
+def remove_orphans(folder: Path, locked: bool = False) -> None:
+    """Clears away what killed processes left half-written. What a living one is writing stays."""
+    for aside in folder.glob(".partial-*") if locked or sys.platform != "win32" else ():
+        with suppress(PermissionError):  # another user's
+            with suppress(ProcessLookupError, ValueError, OverflowError):
+                if not locked:
+                    os.kill(int(aside.name.removeprefix(".partial-")), 0)  # only asks if it exists
+                    continue
             shutil.rmtree(aside, ignore_errors=True)
-        except PermissionError:  # another user's
-            pass
 
 
 def cache_folder() -> Path:

@@ -106,4 +106,4 @@ def warn_of_other_code(folder: Path, *files: str) -> None:
 
 
 if __name__ == "__main__":
-    json_file(hashes())(ROOT / HASHES)
+    (ROOT / HASHES).write_bytes(json_file(hashes()))

@@ -52,12 +52,8 @@ def tokenizer_json(text: str, vocab_size: int) -> dict[str, Any]:
     merges = learn_merges(text, vocab_size - 256 - 2)
     tokens = [*byte_alphabet(), *map("".join, merges)]
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    byte_level = {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": True,
-        "use_regex": True,
-    }
+    byte_level: dict[str, Any] = {"type": "ByteLevel", "add_prefix_space": False}
+    byte_level |= {"trim_offsets": True, "use_regex": True}
     return {
         "version": "1.0",
         "added_tokens": [

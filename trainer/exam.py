@@ -1,7 +1,8 @@
 """The exam that ends every run: the same prompts, the papers' chain, and no clock.
 
 The prompts, in data/exam.txt, are model-written, and no run trains on them. The target's responses
-are kept in the cache folder, and a drafter's rounds are replayed on them (replay.py).
+are kept in the cache folder. They and their features are all that a verifying pass would tell, so
+a drafter's rounds are played back for its own cost alone.
 """
 
 import hashlib
@@ -11,19 +12,40 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from data.prepare import Source, file_hash, prepare
 from errors import UserError
 from formats.chat import Chat, Prompt
 from model import Target, causal
-from speculative import Proposer
+from speculative import Proposer, accept, ancestry
 from support.files import cache_folder
+from support.measure import Result
 from support.release import ROOT
-from support.runtime import World
-from trainer.replay import replay
 
 VERSION, EXAM = 1, "exam.json"
 PROMPTS = TOKENS = 64
+
+
+@torch.inference_mode()
+def replay(proposer: Proposer, tokens: Tensor, features: Tensor, prompt_length: int) -> Result:
+    """The rounds of greedy decoding, given the whole text (S,) and its features (S, T, H)."""
+    S, size = len(tokens), proposer.size
+    keys, text = torch.arange(S + size, device=features.device), F.pad(tokens, (0, size))
+    text, result = text.to(keys.device), Result(tokens[prompt_length:].tolist())
+    proposer.allocate(S + size)
+    seen, length = 0, prompt_length
+    while length < S - 1:
+        # It gets only what decoding would know by now, or a mask that leaks would score well.
+        proposer.observe(features[None, seen:length], keys[seen:length])
+        so_far = text * (keys <= length)
+        draft = proposer.propose(so_far, keys[length : length + 1], keys[: length + size])
+        ancestors = ancestry(draft.parents)
+        _, count = accept(draft, ancestors, text[length + ancestors.sum(1)])
+        result.accepted.append(min(int(count), S - 1 - length))
+        seen, length = length, length + result.accepted[-1]
+    return result
 
 
 @torch.no_grad()
@@ -37,7 +59,7 @@ def sit(proposer: Proposer, chat: Chat, count: int | None = None) -> dict[str, A
     if len(prompts := [prompt for prompt in prompts if len(chat.encode(prompt)) <= room]) < 2:
         raise UserError("the target's context is too short for the exam")
     source, count = Source(target, chat, prompts, TOKENS, room + TOKENS), count or PROMPTS
-    shards = prepare(source, cache_folder() / "exams" / source.key(), (), 0, World(), count)
+    shards = prepare(source, cache_folder() / "exams" / source.key(), (), 0, count)
     answers, results = [], []
     for sample in [sample for shard in shards for sample in shard.samples][:count]:
         # Training's features are rounded, and would now and then give other drafts than decoding's.
@@ -82,7 +104,7 @@ def estimate(*groups: list[dict[str, Any]]) -> tuple[float, list[float]]:
     return mean, [mean - half, mean + half]
 
 
-def _scores(exam: dict[str, Any]) -> torch.Tensor:
+def _scores(exam: dict[str, Any]) -> Tensor:
     """τ is a ratio of sums. These, one a prompt, have τ as their mean, and vary as it would."""
     tokens, rounds = (torch.tensor(exam[key], dtype=torch.float64) for key in ("tokens", "rounds"))
     tau = tokens.sum() / rounds.sum()

@@ -4,7 +4,6 @@ import copy
 import math
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from data.batches import RANDOM_TOKENS, Batch, split
 from data.generate import batch_features
 from data.prepare import Source, count_samples
 from data.store import read_shards
-from drafter import Drafter
 from errors import note
 from model import Target
 from support.flags import TrainFlags
@@ -27,12 +25,7 @@ FEWEST_TOKENS, FEWEST_STEPS = 20_000, 150  # with less, a new drafter adds nothi
 
 
 def forecast(
-    flags: TrainFlags,
-    source: Source,
-    drafter: Drafter,
-    make_loss: Callable[..., Any],
-    budget: Budget,
-    runtime: Runtime,
+    flags: TrainFlags, source: Source, loss: Any, budget: Budget, runtime: Runtime
 ) -> None:
     """Tries one step on made-up data, before any is prepared. So a run that does not fit in memory
     fails at once, and one with a time limit is told what that buys."""
@@ -51,7 +44,7 @@ def forecast(
         longest = min(flags.length, len(source.chat.encode(wordiest)) + flags.response_tokens)
     b = max(map(len, split(flags.batch, runtime.world.rank, processes, flags.micro_batch)))
     parts = flags.batch / b / processes
-    step = parts * _time_step(flags, target, drafter, make_loss, runtime, b, longest)
+    step = parts * _time_step(flags, loss, runtime, b, longest)
     if budget.seconds == math.inf or (flags.passes and flags.samples):
         return
     sample = _time_token(target, runtime) * (length - response / 9) / processes
@@ -84,25 +77,18 @@ def forecast(
         )
 
 
-def _time_step(
-    flags: TrainFlags,
-    target: Target,
-    drafter: Drafter,
-    make_loss: Any,
-    runtime: Runtime,
-    b: int,
-    S: int,
-) -> float:
+def _time_step(flags: TrainFlags, loss: Any, runtime: Runtime, b: int, S: int) -> float:
     """The seconds of a training step on b samples of S tokens, with a copy of the drafter."""
-    config, extras = drafter.config, None
+    (target,), config = loss.frozen, loss.drafter.config
+    loss = copy.deepcopy(loss, {id(target): target})
     scored = torch.arange(min(config.vocab_size, flags.vocabulary + 2 * RANDOM_TOKENS))
     with torch.random.fork_rng([]):
         features = torch.randn(b, 1, len(config.taps), config.width).bfloat16()
         if not flags.paper:
             from beyond.extras import Extras
 
-            extras = Extras(config, scored, flags.head_width, True)
-    loss = make_loss(target, copy.deepcopy(drafter), extras).to(runtime.device).requires_grad_()
+            loss.extras = Extras(config, scored, flags.head_width, True)
+    loss.to(runtime.device).requires_grad_()
     optimizer = make_optimizer(loss, flags.lr, muon=not flags.paper)
     anchors = torch.full((b, min(flags.anchors, flags.response_tokens)), S // 2)
     parts = [torch.zeros(b, S).long(), features.repeat(1, S, 1, 1), torch.full((b,), S), anchors]

@@ -17,7 +17,6 @@ from data.prepare import Source, count_samples, prepare
 from data.store import Sample, check_features
 from errors import UserError, note
 from support.flags import TrainFlags
-from support.runtime import World
 from trainer.recipe import record_run
 from trainer.runs import STATE, Budget, read_progress
 
@@ -29,15 +28,9 @@ class Lots(Sequence[Sample]):
     """The current lot's samples. Until a step chooses one, that is the first."""
 
     def __init__(
-        self,
-        flags: TrainFlags,
-        data: dict[str, Any],
-        source: Source,
-        taps: Sequence[int],
-        budget: Budget,
-        world: World,
+        self, flags: TrainFlags, data: Any, source: Source, taps: Sequence[int], budget: Budget
     ) -> None:
-        self.flags, self.data, self.source, self.taps, self.world = flags, data, source, taps, world
+        self.flags, self.data, self.source, self.taps = flags, data, source, taps
         self.lot, self.samples, self.seconds = 0, list[Sample](), budget.seconds
         self.end = budget.began + budget.seconds
         if (state := Path(flags.out, STATE)).exists():  # its step will choose the lot
@@ -56,7 +49,7 @@ class Lots(Sequence[Sample]):
         steps = math.ceil(flags.passes * (flags.samples or 1) / flags.batch)  # on each lot
         lot = min(step, flags.steps - 1 if flags.steps else step) // steps  # the last only checks
         in_time = self.end - time.monotonic() >= LAST_SHARE * self.seconds
-        if not self.samples or (lot != self.lot and self.world.agree(int(in_time))):
+        if not self.samples or (lot != self.lot and self.source.world.agree(int(in_time))):
             self.write(lot)
 
     def write(self, lot: int) -> list[Sample]:
@@ -67,14 +60,14 @@ class Lots(Sequence[Sample]):
         folder = Path(flags.data, f"lot-{run}-{lot:06d}-{source.key()}")
         seconds = min((self.end - time.monotonic()) / 2, math.inf if flags.samples else LOT_SECONDS)
         limit, count = flags.feature_gb * 1e9 / 2, flags.samples or math.inf
-        shards = prepare(source, folder, self.taps, limit, self.world, count, max(seconds, 1.0))
+        shards = prepare(source, folder, self.taps, limit, count, max(seconds, 1.0))
         check_features(shards, self.taps)
         every = [sample for shard in shards for sample in shard.samples][: flags.samples]
         self.lot, self.samples = lot, [s for s in every if s.length - s.prompt_length >= 2]
         if not self.samples:
             raise UserError("the target wrote too few responses to train on. Raise --samples.")
         self.flags = replace(flags, samples=flags.samples or count_samples(shards))
-        if self.world.rank == 0:
+        if self.source.world.rank == 0:
             record_run(self.flags, self.data)
             for other in folder.parent.glob(f"lot-{run}-*"):
                 if other < folder:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from data.batches import Batches, draw_anchors, split
 from data.generate import compute_features
@@ -25,7 +26,6 @@ from support.measure import tau
 from support.release import CODE
 from support.runtime import Runtime
 from trainer import exam, recipe
-from trainer.replay import replay
 from trainer.runs import Budget, Run
 from trainer.setup import SHUT_DOWN, Start, reserve
 
@@ -67,7 +67,7 @@ class Student:
             if (features := sample.features(proposer.taps)) is None:
                 features = compute_features(self.source.target, text, proposer.taps)
             features = features.to(self.runtime.like(drafter=True))
-            results.append(replay(proposer, text, features, sample.prompt_length))
+            results.append(exam.replay(proposer, text, features, sample.prompt_length))
         return tau(results)
 
     def evaluate(self) -> dict[str, float]:
@@ -80,11 +80,7 @@ class Student:
 
 
 def begin(
-    student: Student,
-    loss: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    data: Batches,
-    budget: Budget,
+    student: Student, loss: nn.Module, optimizer: Optimizer, data: Batches, budget: Budget
 ) -> Run:
     flags, samples, runtime = student.flags, student.held_out, student.runtime
     data, device = replace(data, parts=split(len(samples), 0, 1, flags.micro_batch)), runtime.device

@@ -29,13 +29,13 @@ from trainer.setup import Start
 HELD_OUT = 8  # samples
 
 
-def source_of(flags: TrainFlags, start: Start, target: Target, chat: Chat) -> Source:
+def source_of(flags: TrainFlags, start: Start, target: Target, chat: Chat, world: World) -> Source:
     prompts = start.prompts and that_fit(start.prompts, chat, flags.length, target.config.context)
     first = start.data.get("first", 0)
     if flags.init and start.init and not (start.data or prompts):  # it has seen the first samples,
         with open(weight_files(start.init)[0], "rb") as file:  # so its weights choose others
             first = int(hashlib.file_digest(file, "sha256").hexdigest()[:8], 16) << 64
-    return Source(target, chat, prompts, flags.response_tokens, flags.length, first)
+    return Source(target, chat, prompts, flags.response_tokens, flags.length, first, world)
 
 
 def _stored(flags: TrainFlags, start: Start, source: Source, taps: Sequence[int]) -> list[Shard]:
@@ -60,9 +60,7 @@ def _stored(flags: TrainFlags, start: Start, source: Source, taps: Sequence[int]
     return shards
 
 
-def _write(
-    flags: TrainFlags, source: Source, taps: Sequence[int], budget: Budget, world: World
-) -> list[Shard]:
+def _write(flags: TrainFlags, source: Source, taps: Sequence[int], budget: Budget) -> list[Shard]:
     """With --passes, only what is held out."""
     target, folder, now = source.target, Path(flags.data, source.key()), time.monotonic()
     deadline = now + 0.7 * (budget.began + budget.seconds - now)
@@ -71,26 +69,21 @@ def _write(
     limit, count = flags.feature_gb * 1e9, HELD_OUT if flags.passes else flags.samples
     seconds = math.inf if count else budget.seconds * setup.data_share(flags)
     stored = sorted({*taps, *both})
-    shards = prepare(source, folder, stored, limit, world, count or math.inf, seconds, deadline)
-    if world.rank == 0:
+    shards = prepare(source, folder, stored, limit, count or math.inf, seconds, deadline)
+    if source.world.rank == 0:
         add_features(target, shards, taps, limit, deadline)
-    world.barrier()
+    source.world.barrier()
     return shards
 
 
 def write_responses(
-    flags: TrainFlags,
-    start: Start,
-    source: Source,
-    taps: Sequence[int],
-    budget: Budget,
-    world: World,
+    flags: TrainFlags, start: Start, source: Source, taps: Sequence[int], budget: Budget
 ) -> tuple[Sequence[Sample], list[Sample], Budget]:
     """The samples to train on, those held out, and the budget, which pays for them only once."""
-    setup.record(flags, start, world)
+    setup.record(flags, start, source.world)
     data, began = start.data, time.monotonic()
     if not (shards := _stored(flags, start, source, taps) if data else []):
-        shards = _write(flags, source, taps, budget, world)
+        shards = _write(flags, source, taps, budget)
         data = {"key": source.key(), "shards": [shard.path.name for shard in shards]}
         data |= {"first": source.first, "samples": count_samples(shards)}
     data = data | {"target": hashlib.sha256(source.identity).hexdigest()}
@@ -105,26 +98,22 @@ def write_responses(
             "--samples, or other --prompts."
         )
     if flags.passes:
-        return Lots(flags, data, source, taps, budget, world), usable, budget
+        return Lots(flags, data, source, taps, budget), usable, budget
     held = max(1, min(HELD_OUT, len(usable) // 8))
     tokens = sum(sample.length - sample.prompt_length for sample in usable[held:])
     note(
         f"data: {len(usable) - held} samples with {tokens:,} response tokens, {held} held out, "
         f"{len(every) - len(usable)} skipped as too short"
     )
-    if world.rank == 0:
+    if source.world.rank == 0:
         record_run(flags, data)
     return usable[held:], usable[:held], budget
 
 
 def batches_of(
-    flags: TrainFlags,
-    target: Target,
-    samples: Sequence[Sample],
-    taps: Sequence[int],
-    extras: Any,
-    world: World,
+    flags: TrainFlags, source: Source, samples: Sequence[Sample], taps: Sequence[int], extras: Any
 ) -> Batches:
+    target, world = source.target, source.world
     vocabulary = extras.vocabulary.cpu() if extras else None
     parts = split(flags.batch, world.rank, world.size, flags.micro_batch)
     return Batches(samples, target, taps, vocabulary, flags.batch, flags.anchors, flags.seed, parts)

@@ -15,20 +15,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
-from data.prepare import BAR
-from errors import UserError, note
-from support.files import (
-    Writer,
-    check_version,
-    open_tensors,
-    read_notes,
-    read_tensors,
-    remove_partial,
-    tensor_file,
-    write_files,
-)
+from errors import UserError, deferred, note, progress_bar
+from support import files
 from support.flags import EVALUATIONS
 from support.runtime import World, keep_freed_memory
 from trainer.optimizer import explain
@@ -54,9 +43,9 @@ class Budget:
 
 def read_progress(path: Path) -> tuple[int, float, float]:
     """A state's step, and the seconds that its run has had: in all, and in the loop."""
-    with open_tensors(path) as file:
-        notes = read_notes(file, path)
-    check_version(notes.get("version"), VERSION, path)
+    with files.open_tensors(path) as file:
+        notes = files.read_notes(file, path)
+    files.check_version(notes.get("version"), VERSION, path)
     kinds = {"step": int, "age": int | float, "trained": int | float}
     if not all(isinstance(notes.get(name), kind) for name, kind in kinds.items()):
         raise UserError(f"{path} is damaged. Go on with --init {path.parent} and another --out.")
@@ -71,7 +60,7 @@ class Run:
         optimizer: torch.optim.Optimizer,
         budget: Budget,
         world: World,
-        export: Callable[[], Mapping[str, Writer]] = dict,  # the files to save beside the state
+        export: Callable[[], Mapping[str, files.Writer]] = dict,  # saved beside the state
         evaluate: Callable[[], dict[str, float]] = dict,
         held_out_loss: Callable[[float], float] | None = None,  # given the progress
         save_seconds: float = 60,
@@ -80,7 +69,7 @@ class Run:
     ) -> None:
         self.folder, self.model, self.optimizer, self.world = folder, model, optimizer, world
         self.budget, self.export, self.evaluate = budget, export, evaluate
-        self.save_seconds, self.evaluations, self.signal = save_seconds, evaluations, 0
+        self.save_seconds, self.evaluations = save_seconds, evaluations
         self.step, self.again = 0, again
         self.metrics: dict[str, float] = {}  # the loss's, for the step that is being recorded
         self.age = self.trained = 0.0  # seconds before this start: in all, and in the loop
@@ -89,7 +78,7 @@ class Run:
         if (folder / STATE).exists():
             self.restore()
         if world.rank == 0:
-            remove_partial(folder)
+            files.remove_orphans(folder, locked=True)
             self.trim_log()
         world.barrier()
 
@@ -110,11 +99,10 @@ class Run:
         self.unlogged: list[dict[str, float]] = []
         self.share = self.progress()
         self.evaluated = math.floor(self.share * self.evaluations)
-        self.bar = tqdm(
-            desc="training", total=1, initial=self.share, bar_format=BAR, leave=False,
-            disable=self.world.rank > 0, mininterval=1,
-        )  # fmt: skip
-        with self.bar, self.deferring_signals():
+        self.bar = progress_bar("training", self.share)
+        # A signal waits for the end of the step. torchrun passes a Ctrl-C on, so it comes twice.
+        stops = deferred(signal.SIGINT, signal.SIGTERM, twice=self.world.size > 1)
+        with self.bar, stops as self.signals:
             for turn in itertools.count():
                 yield self.share
                 self.step += 1
@@ -122,22 +110,6 @@ class Run:
                     self.started = time.monotonic()
                 self.share = self.progress()
                 self.bar.update(self.share - self.bar.n)
-
-    @contextlib.contextmanager
-    def deferring_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM wait for the end of the step. A second one does not."""
-
-        def defer(number: int, frame: object) -> None:
-            if self.signal and self.world.size == 1:  # torchrun passes a Ctrl-C on: it comes twice
-                raise KeyboardInterrupt
-            self.signal = number
-
-        before = {n: signal.signal(n, defer) for n in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
     def record(self, loss: float, gradient_norm: float) -> None:
         """Called between a step's gradient and its update, so that only weights which have just
@@ -156,13 +128,13 @@ class Run:
         self.unlogged.append({"loss": loss, "gradient_norm": gradient_norm, **self.metrics})
         finished = self.share >= 1
         due = self.saved_step is None or time.monotonic() - self.saved_at >= self.save_seconds
-        stop, due = self.world.sum(torch.tensor([self.signal, due])).tolist()
+        stop, due = self.world.sum(torch.tensor([len(self.signals), due])).tolist()
         if finished or stop or due:
             self.save(finished)
         if stop and not finished:
             self.bar.close()
             note(f"stopped, and saved step {self.step} in {self.folder}. Go on {self.again}.")
-            sys.exit(128 + (self.signal or signal.SIGTERM))
+            sys.exit(128 + [*self.signals, signal.SIGTERM][0])
         evaluating = not finished and self.share * self.evaluations >= self.evaluated + 1
         if evaluating or finished or self.step % LOG_EVERY == 0:
             figures = {  # the means since the last line
@@ -197,7 +169,7 @@ class Run:
             for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
                 with contextlib.suppress(ValueError, LookupError, TypeError):
                     kept += f"{line}\n" * (json.loads(line)["step"] < self.step)
-            write_files(self.folder, {LOG: lambda aside: aside.write_text(kept, encoding="utf-8")})
+            files.write_files(self.folder, {LOG: kept.encode()})
 
     def save(self, finished: bool) -> None:
         if self.world.rank == 0:
@@ -209,12 +181,14 @@ class Run:
             trained = self.trained + now - self.started
             notes = {"version": VERSION, "step": self.step, "age": age, "trained": trained}
             # The state is complete in itself and goes first, so no drafter is ever ahead of it.
-            write_files(self.folder, {STATE: tensor_file(tensors, notes), **self.export()})
+            files.write_files(
+                self.folder, {STATE: files.tensor_file(tensors, notes), **self.export()}
+            )
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
     def restore(self) -> None:
         self.step, self.age, self.trained = read_progress(path := self.folder / STATE)
-        tensors, _ = read_tensors(path)
+        tensors, _ = files.read_tensors(path)
         state: dict[int, dict[str, Any]] = {}
         try:
             for name, parameter in self.model.named_parameters():

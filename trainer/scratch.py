@@ -9,18 +9,18 @@ import random
 import sysconfig
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data.batches import split
-from data.readers import as_text, check_text
 from errors import UserError, first_line, note
 from formats.checkpoint import target_files
 from formats.tokenizer import Tokenizer
 from model import Target, TargetConfig, causal
-from support.files import json_file, lock, read_json, write_files
+from support.files import as_text, check_text, json_file, lock, read_json, write_files
 from support.runtime import Runtime
 from trainer.bpe import END, tokenizer_json
 from trainer.optimizer import initialise, make_optimizer
@@ -97,59 +97,46 @@ class NextTokenLoss(nn.Module):
         return loss, loss.new_full((), labels.numel())
 
 
-class Pretraining:
-    """What `fit` needs to make a target in `folder`. An unfinished one is taken up where it was."""
+def pretrain(
+    folder: Path, text: str, budget: Budget, runtime: Runtime, seed: int, again: str, fit: Any
+) -> None:
+    """Makes a target in `folder`, with train.py's `fit`. An unfinished one is taken up again."""
+    gpu, world = runtime.device.type != "cpu", runtime.world
+    plan, cut = folder / "shape.json", int(len(text) * (1 - HELD_OUT))
+    if world.rank == 0:
+        lock(folder)
+    if world.rank == 0 and not plan.exists():
+        minutes = budget.seconds / 60 if budget.steps is None else budget.steps / 100
+        note(f"learning a tokenizer from {len(text):,} characters")
+        spec = tokenizer_json(text[:cut][:BPE_SAMPLE], shape(gpu, minutes).vocab_size)
+        names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
+        files = {"tokenizer.json": json_file(spec), "tokenizer_config.json": json_file(names)}
+        files["prompts.jsonl"] = held_out_prompts(text[cut:]).encode()
+        files[plan.name] = json_file({"version": 1, "gpu": gpu, "minutes": minutes})
+        write_files(folder, files)
+    world.barrier()
+    tokenizer, saved = Tokenizer(folder), read_json(plan)
+    config = replace(shape(saved["gpu"], saved["minutes"]), stop_ids=(tokenizer.added[END],))
+    pieces = (text[i : min(i + BPE_SAMPLE, cut)] for i in range(0, cut, BPE_SAMPLE))
+    tokens = torch.cat([torch.tensor(tokenizer.encode_plain(x), dtype=torch.int32) for x in pieces])
+    size, window = max(world.size, 32 if gpu else 8), min(512 if gpu else 256, len(tokens))
 
-    def __init__(
-        self, folder: Path, text: str, budget: Budget, runtime: Runtime, seed: int, again: str
-    ) -> None:
-        gpu, world = runtime.device.type != "cpu", runtime.world
-        self.folder, self.world, self.seed, self.device = folder, world, seed, runtime.device
-        plan, cut = folder / "shape.json", int(len(text) * (1 - HELD_OUT))
-        if world.rank == 0:
-            lock(folder)
-        if world.rank == 0 and not plan.exists():
-            minutes = budget.seconds / 60 if budget.steps is None else budget.steps / 100
-            config = shape(gpu, minutes)
-            note(f"learning a tokenizer from {len(text):,} characters")
-            prompts = held_out_prompts(text[cut:])
-            spec = tokenizer_json(text[:cut][:BPE_SAMPLE], config.vocab_size)
-            names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
-            files = {
-                "tokenizer.json": json_file(spec),
-                "tokenizer_config.json": json_file(names),
-                "prompts.jsonl": lambda path: path.write_text(prompts, encoding="utf-8"),
-                plan.name: json_file({"version": 1, "gpu": gpu, "minutes": minutes}),
-            }
-            write_files(folder, files)
-        world.barrier()
-        tokenizer, saved = Tokenizer(folder), read_json(plan)
-        config = replace(shape(saved["gpu"], saved["minutes"]), stop_ids=(tokenizer.added[END],))
-        pieces = (text[i : min(i + BPE_SAMPLE, cut)] for i in range(0, cut, BPE_SAMPLE))
-        encoded = map(tokenizer.encode_plain, pieces)
-        self.tokens = torch.cat([torch.tensor(ids, dtype=torch.int32) for ids in encoded])
-        self.size = max(world.size, 32 if gpu else 8)
-        self.window = min(512 if gpu else 256, len(self.tokens))
-        torch.manual_seed(seed)
-        self.target = initialise(Target(config)).to(runtime.device)
-        model = NextTokenLoss(self.target)
-        optimizer = make_optimizer(model, 3e-3 if config.width < 256 else 1e-3)
-        self.run = Run(folder, model, optimizer, budget, world, again=again)
-        count = sum(parameter.numel() for parameter in model.parameters())
-        note(f"pretraining a target of {count:,} parameters on {len(self.tokens):,} tokens")
+    def batches(step: int) -> list[tuple[Tensor, bool]]:
+        rng, (part,) = random.Random(f"{seed} {step}"), split(size, world.rank, world.size, size)
+        starts = [rng.randint(0, len(tokens) - window) for _ in range(size)]
+        rows = [tokens[starts[i] : starts[i] + window] for i in part]
+        return [(torch.stack(rows).long().to(runtime.device), True)]
 
-    def batches(self, step: int) -> list[tuple[Tensor, bool]]:
-        rng = random.Random(f"{self.seed} {step}")
-        starts = [rng.randint(0, len(self.tokens) - self.window) for _ in range(self.size)]
-        tokens = torch.stack([self.tokens[start : start + self.window] for start in starts]).long()
-        (part,) = split(self.size, self.world.rank, self.world.size, self.size)
-        return [(tokens[part.start : part.stop].to(self.device), True)]
-
-    def finish(self) -> None:
-        if self.world.rank == 0:
-            write_files(self.folder, target_files(self.target))
-            (self.folder / STATE).unlink()
-        self.world.barrier()
+    torch.manual_seed(seed)
+    loss = NextTokenLoss(initialise(Target(config)).to(runtime.device))
+    optimizer = make_optimizer(loss, 3e-3 if config.width < 256 else 1e-3)
+    count = sum(parameter.numel() for parameter in loss.parameters())
+    note(f"pretraining a target of {count:,} parameters on {len(tokens):,} tokens")
+    fit(Run(folder, loss, optimizer, budget, world, again=again), batches, runtime)
+    if world.rank == 0:
+        write_files(folder, target_files(loss.target))
+        (folder / STATE).unlink()
+    world.barrier()
 
 
 def held_out_prompts(text: str) -> str:

@@ -143,15 +143,12 @@ def data_share(flags: TrainFlags) -> float:
     return SCRATCH_DATA_SHARE if flags.target == "scratch" else DATA_SHARE
 
 
-def pretraining(
-    flags: TrainFlags, start: Start, budget: Budget, runtime: Runtime
-) -> scratch.Pretraining | None:
-    if not start.text or scratch.exists(Path(start.target)):
-        return None
-    record(flags, start, runtime.world)
-    budget = replace(budget, seconds=PRETRAINING_SHARE * budget.seconds, reserve=0)
-    again = f"with --resume --out {shlex.quote(flags.out)}"
-    return scratch.Pretraining(Path(start.target), start.text, budget, runtime, flags.seed, again)
+def pretrain(flags: TrainFlags, start: Start, budget: Budget, runtime: Runtime, fit: Any) -> None:
+    if start.text and not scratch.exists(folder := Path(start.target)):
+        record(flags, start, runtime.world)
+        budget = replace(budget, seconds=PRETRAINING_SHARE * budget.seconds, reserve=0)
+        again = f"with --resume --out {shlex.quote(flags.out)}"
+        scratch.pretrain(folder, start.text, budget, runtime, flags.seed, again, fit)
 
 
 def settle(
@@ -165,9 +162,8 @@ def settle(
     flags = recipe.with_defaults(flags, target, gpu, runtime.world.size, free)
     if flags.passes is None:
         chosen = start.data or gpu or flags.prompts or flags.samples or start.text
-        flags = replace(
-            flags, passes=0 if chosen else PASSES * (LONG_RUN <= budget.seconds < math.inf)
-        )
+        long = LONG_RUN <= budget.seconds < math.inf and not chosen
+        flags = replace(flags, passes=PASSES * long)
     if (start.lost or not start.data) and not flags.samples:
         before = start.data.get("samples")
         flags = replace(flags, samples=before or (None if flags.steps is None else SAMPLES))
