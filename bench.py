@@ -142,7 +142,7 @@ def our_decoders(engine: Engine, flags: BenchFlags) -> dict[str, Callable[[], De
 
 def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, Runner]:
     ours, config = our_decoders(engine, flags), engine.target.config
-    peers = Peers(setup.chat.folder, engine.runtime, engine.sampler, config.stop_ids)
+    peers = Peers(setup.chat.folder, engine.runtime, engine.sampler, [*config.stop_ids])
     backbones = trained_drafters(setup.name, "dflash")
     if flags.dflash_drafter:
         backbones = [find_folder(flags.dflash_drafter)]

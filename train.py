@@ -45,7 +45,7 @@ from trainer.recipe import drafter_config
 from trainer.report import Student, begin, report
 from trainer.responses import batches_of, source_of, write_responses
 from trainer.runs import Run
-from trainer.scale import block_attention, cross_entropy, loss_and_hits
+from trainer.scale import block_attention, loss_and_hits
 
 WARM_UP, CLIP = 0.04, 1.0  # DFlash A.1
 
@@ -150,13 +150,13 @@ class DraftLoss(nn.Module):
             labels = torch.searchsorted(batch.scored, labels.contiguous())  # ids become its rows
 
         # F.cross_entropy(hidden @ unembedding.T + log_counts, labels), in chunks.
-        losses, hits = loss_and_hits(hidden, unembedding, batch.log_counts, labels)  # (b, A, B - 1)
+        judge = partial(loss_and_hits, head=unembedding, bias=batch.log_counts, labels=labels)
+        losses, hits = judge(hidden)  # (b, A, B - 1)
         accuracy = (hits & in_response).sum((0, 1)) / in_response.sum((0, 1)).clamp(min=1)
         metrics = {f"accuracy_{k}": accuracy[k - 1] for k in range(1, config.block)}
         if head := self.extras and self.extras.head:  # it also knows the previous token
             text = batch.tokens, target.embed_tokens(batch.tokens), within.view_as(positions)
-            judge = partial(cross_entropy, head=unembedding, bias=batch.log_counts, labels=labels)
-            losses = losses + head.losses(hidden, *text, judge)
+            losses = losses + head.losses(hidden, *text, lambda h: judge(h)[0])
         total, weight = (weights * losses).sum(), weights.sum()
         return total, weight, metrics
 

@@ -138,9 +138,12 @@ class Packed(nn.Module):
         return self.multiply(x.float() if torch.is_autocast_enabled("cpu") else x)
 
 
-class Matrix(ctypes.Structure):
-    _fields_ = [("panels", c_void_p), ("bias", c_void_p), ("outputs", c_long), ("inputs", c_long)]
-    _fields_ += [("kind", c_long), ("units", c_void_p)]
+def struct(*groups: tuple[str, Any]) -> Any:
+    members = [(name, kind) for names, kind in groups for name in names.split()]
+    return type("Struct", (ctypes.Structure,), {"_fields_": members})
+
+
+CMatrix = struct(("panels bias", c_void_p), ("outputs inputs kind", c_long), ("units", c_void_p))
 
 
 class Prefetching(Packed):
@@ -162,7 +165,7 @@ class Prefetching(Packed):
     def in_c(self) -> Any:
         """Without the bias."""
         kind = _KINDS.index(self.packed.dtype)
-        return Matrix(self.packed.data_ptr(), None, self.outputs, self.inputs, kind)
+        return CMatrix(self.packed.data_ptr(), None, self.outputs, self.inputs, kind)
 
     def multiply(self, x: Tensor) -> Tensor:
         x, matrix = rows_of(x, self.inputs), ctypes.byref(self.in_c())

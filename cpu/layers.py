@@ -18,18 +18,11 @@ from baselines.eagle3 import EagleLayer
 from baselines.stepwise import StepConfig
 from cpu import guard
 from cpu.guard import Unfit
-from cpu.kernel import Matrix, Norm, Prefetching, Rounded, call, for_torch
+from cpu.kernel import CMatrix, Norm, Prefetching, Rounded, call, for_torch, struct
 from drafter import Attend, InjectedAttention, KeysValues
 from model import MLP, Attention, Cache, Layer, Mask, Pass, Rotary, StackConfig, Target
 
-
-def struct(*groups: tuple[str, Any]) -> Any:
-    members = [(name, kind) for names, kind in groups for name in names.split()]
-    return type("Struct", (ctypes.Structure,), {"_fields_": members})
-
-
 CNorm = struct(("gain", c_void_p), ("eps", c_float))
-CMatrix: Any = Matrix
 CLayer = struct(("input q_norm k_norm post", CNorm), ("q k v o gate_up down", CMatrix))
 CPass = struct(
     ("depth b N H h g d F T S fresh text_stride head_stride bias_stride", c_long),

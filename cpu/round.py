@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from cpu import guard
 from cpu.guard import Unfit
-from cpu.kernel import build, call, native_lanes
-from cpu.layers import CMatrix, c_matrix, c_norm, readable, struct
+from cpu.kernel import CMatrix, build, call, native_lanes, struct
+from cpu.layers import c_matrix, c_norm, readable
 from model import Rotary
 from sampler import Sampler
 from speculative import Decoder

@@ -14,8 +14,8 @@ from beyond.extras import PreviousTokenHead
 from beyond.trees import TreeProposer
 from cpu import guard
 from cpu.guard import Unfit
-from cpu.kernel import build, call, native_lanes
-from cpu.layers import CLayer, CMatrix, CNorm, CPass, c_matrix, c_norm, readable, struct
+from cpu.kernel import CMatrix, build, call, native_lanes, struct
+from cpu.layers import CLayer, CNorm, CPass, c_matrix, c_norm, readable
 from model import Rotary
 from speculative import Draft
 

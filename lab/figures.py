@@ -16,9 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from drafter import block_mask
 from errors import UserError, note, run
 from formats.checkpoint import read_origin
 from formats.configs import read_drafter_config
@@ -139,20 +136,6 @@ def fusion(axes: Axes, folder: Path) -> None:
     axes.figure.set_size_inches(6, 1.2 + 0.5 * len(shares))
 
 
-def mask(axes: Axes, anchors: Sequence[int] = (3, 5, 8), S: int = 10, B: int = 4) -> None:
-    visible = block_mask(torch.tensor([anchors]), S, B)[0]
-    kinds = visible * (1 + (torch.arange(visible.shape[1]) >= S))
-    axes.pcolormesh(kinds.numpy(), cmap="GnBu", vmin=-0.2, vmax=2.4, edgecolors="white")
-    labels = [label for anchor in anchors for label in (str(anchor), *"m" * (B - 1))]
-    axes.set_xticks(torch.arange(S + len(labels)) + 0.5, [*map(str, range(S)), *labels])
-    axes.set_yticks(torch.arange(len(labels)) + 0.5, labels)
-    axes.axvline(S, color="black")
-    axes.set(ylabel="queries: anchors and masks", ylim=(len(labels), 0), aspect="equal")
-    axes.set_xlabel("keys: the target's features (left), and the blocks (right)")
-    axes.set_title("A block sees the context before its anchor, and itself")
-    axes.figure.set_size_inches(6, 3.9)
-
-
 def draw(picture: Callable[[Axes], None], path: Path) -> None:
     from matplotlib import figure, rc_context
 
@@ -191,11 +174,10 @@ def draw_curves(groups: dict[str, list[Path]], path: Path) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(FigureFlags, __doc__, argv)
-    check_picture(Path("mask.png"))
+    check_picture(Path("training.png"))
     folder = find_folder(flags.drafter) if flags.drafter else BUNDLED
     out = flags.out or ("out/figures" if flags.drafter else "docs/figures")
     pictures: dict[str, Any] = {"training.png": partial(training, log=read_records(folder / LOG))}
-    pictures |= {} if flags.drafter else {"mask.png": mask}
     if "layer_fusion_weights" in read_index(folder):
         pictures["fusion.png"] = partial(fusion, folder=folder)
     for name, picture in (("sample", answer), ("bench", slots), ("compare", drafting)):

@@ -5,7 +5,7 @@ import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -45,14 +45,14 @@ class Stopwatch:
         self.times.append(time.perf_counter())
 
 
+@dataclass
 class Peers:
     """The same target, device, dtype and sampling, run as each package's own users would."""
 
-    def __init__(
-        self, folder: Path, runtime: Runtime, sampler: Sampler, stop_ids: Sequence[int]
-    ) -> None:
-        self.folder, self.runtime, self.sampler = folder, runtime, sampler
-        self.stop_ids = list(stop_ids)
+    folder: Path
+    runtime: Runtime
+    sampler: Sampler
+    stop_ids: list[int]
 
     def load(self, kind: Any, folder: Path) -> Any:
         model = kind.from_pretrained(folder, dtype=self.runtime.dtype, use_safetensors=True)

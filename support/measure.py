@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING
 
 from errors import harmless, note
@@ -75,28 +74,6 @@ def repetition(results: Sequence[Result], n: int = 4) -> float:
     return sum(len(g) - len(set(g)) for g in grams) / max(1, sum(map(len, grams)))
 
 
-class Printer:
-    """Streams an answer as its rounds arrive."""
-
-    def __init__(self, tokenizer: "Tokenizer", stop_ids: Sequence[int]) -> None:
-        self.stream, self.stop_ids, self.terminal = (
-            tokenizer.stream(),
-            stop_ids,
-            sys.stdout.isatty(),
-        )
-        self.colour = self.terminal and not os.environ.get("NO_COLOR")
-
-    def write(self, tokens: Sequence[int], drafted: bool = False, last: bool = False) -> None:
-        text = self.stream.push((token for token in tokens if token not in self.stop_ids), last)
-        text = harmless(text) if self.terminal else text
-        text = GREEN + text + RESET if drafted and text and self.colour else text
-        print(text, end="\n" if last else "", flush=True)
-
-    def __call__(self, gained: Round) -> None:
-        self.write(gained.tokens[: gained.drafted], drafted=True)
-        self.write(gained.tokens[gained.drafted :])
-
-
 def trace(tokenizer: "Tokenizer", gained: Round) -> None:
     """One round, for --trace: each branch of the draft on a line, then the target's verdict."""
 
@@ -125,10 +102,25 @@ def show(
     flags: SampleFlags,
 ) -> Answer:
     """Prints an answer as sample.py's flags ask, and then its figures."""
-    printer = None if flags.json or flags.trace else Printer(tokenizer, stop_ids)
-    answer = finish(measure(rounds, partial(trace, tokenizer) if flags.trace else printer))
-    if printer:
-        printer.write([], last=True)
+    stream, terminal = tokenizer.stream(), sys.stdout.isatty()
+    green = terminal and not os.environ.get("NO_COLOR")
+
+    def write(tokens: Sequence[int], drafted: bool = False, last: bool = False) -> None:
+        text = stream.push((token for token in tokens if token not in stop_ids), last)
+        text = harmless(text) if terminal else text
+        text = GREEN + text + RESET if green and drafted and text else text
+        print(text, end="\n" * last, flush=True)
+
+    def watch(gained: Round) -> None:
+        if flags.trace:
+            trace(tokenizer, gained)
+        elif not flags.json:
+            write(gained.tokens[: gained.drafted], drafted=True)
+            write(gained.tokens[gained.drafted :])
+
+    answer = finish(measure(rounds, watch))
+    if not (flags.json or flags.trace):
+        write([], last=True)
     else:
         record = {"text": answer.text, "prompt_ids": prompt, **asdict(answer)}
         print(json.dumps(record) if flags.json else harmless(answer.text), flush=True)

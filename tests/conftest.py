@@ -12,13 +12,12 @@ from helpers import REFERENCE
 
 import ablate
 import bench
-from beyond import calibrate
-from beyond import held_out
 import sample
 import train
+from beyond import calibrate, held_out
+from errors import UserError, note_once, run
 from formats.hub import DEFAULT_TARGET, find_folder
 from trainer import exam, report
-from errors import UserError, note_once, run
 
 gc.set_threshold(100_000)  # as the commands do: searching torch for garbage takes long
 

@@ -20,12 +20,12 @@ from torch.utils._pytree import tree_leaves
 
 import model
 import speculative
-from data.batches import Batch
-from drafter import Drafter, DrafterConfig
 from beyond.engine import Engine
 from beyond.extras import Extras
-from support.runtime import Runtime
+from data.batches import Batch
+from drafter import Drafter, DrafterConfig
 from sampler import Sampler
+from support.runtime import Runtime
 from train import DraftLoss
 
 CUDA = torch.device("cuda:0")

@@ -10,13 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 from baselines.eagle3 import Eagle3, eagle_config
-from formats.checkpoint import load_drafter, load_target
-from drafter import Drafter, DrafterConfig
 from beyond.extras import Extras
+from drafter import Drafter, DrafterConfig
+from formats.checkpoint import load_drafter, load_target
 from model import StackConfig, Target, TargetConfig, causal
-from trainer.runs import Run
-from support.runtime import Runtime
 from speculative import Draft, Proposer
+from support.runtime import Runtime
+from trainer.runs import Run
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"

@@ -14,15 +14,16 @@ from helpers import (
 )
 
 import ablate
-from ablate import ROWS, AblateFlags, Experiment, summary
-from drafter import Drafter
-from support.measure import measure
-from trainer.recipe import drafter_config
-from trainer.replay import replay
-from trainer.runs import Run
-from speculative import Decoder, Proposer
-from train import slot_weights
+from ablate import ROWS, AblateFlags, Experiment
+from bench import summary
 from beyond.trees import TreeProposer
+from drafter import Drafter
+from speculative import Decoder, Proposer
+from support.measure import measure
+from train import slot_weights
+from trainer.exam import replay
+from trainer.recipe import drafter_config
+from trainer.runs import Run
 
 SMALL = {"target": str(REFERENCE / "target"), "samples": 4, "held_out": 1, "steps": 3, "seeds": 2}
 FLAGS = [word for name, value in SMALL.items() for word in ("--" + name.replace("_", "-"), value)]

@@ -5,24 +5,25 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import job
 import pytest
 import torch
 from helpers import CPU, REFERENCE, TINY, forward, greedy, recorded, same_tensors, tokens, weights
 from torch import nn
 
 import bench
-import job
-from cpu import packing
-from formats.checkpoint import BUNDLED, Origin, drafter_files, load_drafter, load_target, target_files
 from beyond.engine import PROPOSERS, Engine
-from errors import UserError
-from support.files import write_files
-from support.flags import BenchFlags, TrainFlags, parse
 from beyond.pace import Costs
+from beyond.trees import TreeProposer
+from cpu import packing
+from errors import UserError
+from formats.checkpoint import Origin, drafter_files, load_drafter, load_target, target_files
+from formats.hub import BUNDLED
 from sample import load
 from sampler import Sampler
 from speculative import Proposer
-from beyond.trees import TreeProposer
+from support.files import write_files
+from support.flags import BenchFlags, TrainFlags, parse
 
 CASE = recorded()[0]
 PROMPT = CASE["prompt"]

@@ -30,21 +30,22 @@ from helpers import (
 )
 
 import model
-from cpu import packing
-from baselines import compare
 from baselines.eagle3 import EagleLoss, eagle_config, new_eagle
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepTree
-from formats.checkpoint import Origin, eagle_files, _load_eagle, load_target, target_files
-from data.batches import Batch
+from baselines.stored import eagle_files
 from beyond.engine import Engine
-from support.files import write_files
-from formats.locate import trained_drafters
-from trainer.optimizer import make_optimizer
 from beyond.pace import Costs, Pacer
+from cpu import packing
+from data.batches import Batch
+from formats.checkpoint import Origin, _load_eagle, load_target, target_files
+from formats.locate import trained_drafters
+from lab.verdicts import compare
 from sample import load
 from sampler import Sampler
 from speculative import Decoder
+from support.files import write_files
+from trainer.optimizer import make_optimizer
 
 PROMPT, TARGET = [3, 1, 4, 1, 2], REFERENCE / "target"
 EAGLE = (*TINY, "--drafter", "eagle3", "--block", 4, "--vocabulary", 200)

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from helpers import REFERENCE, ROOT
 
-from lab import figures
-from formats.checkpoint import BUNDLED
 from errors import UserError
+from formats.hub import BUNDLED
 from formats.locate import find_drafter
 from formats.tokenizer import Tokenizer
+from lab import figures
 
 
 def test_with_no_training_it_drafts_well_and_changes_nothing(cli, smol):

@@ -28,12 +28,13 @@ from helpers import (
 )
 
 import bench
-from beyond import calibrate
 import speculative
+from beyond import calibrate
 from formats.checkpoint import load_target
-from sample import GREEN, Printer
-from speculative import Round
 from formats.tokenizer import Tokenizer
+from sample import Printer
+from speculative import Round
+from support.measure import GREEN
 
 TARGET = ("--target", REFERENCE / "target")
 BOTH = (*TARGET, "--drafter", REFERENCE / "dflare")

@@ -14,20 +14,18 @@ import pytest
 import torch
 from helpers import CPU, ROOT, forward, greedy, needs_gcc, tokens
 
-from beyond import calibrate
-from cpu import kernel
-from beyond import lookup
 import model
-from cpu import packing
-from cpu import _round, fused, noise, search
+from beyond import calibrate, lookup
+from beyond.extras import Extras
+from beyond.pace import Costs, Pacer
+from beyond.trees import TreeProposer
+from cpu import _round, fused, kernel, noise, packing, search
 from cpu.search import FusedProposer
 from drafter import Drafter, DrafterConfig
-from beyond.extras import Extras
-from model import Cache, Llama3Scaling, Target, TargetConfig, causal
-from beyond.pace import Costs, Pacer
+from formats.rope import Llama3Scaling
+from model import Cache, Target, TargetConfig, causal
 from sampler import Sampler
 from speculative import Decoder, Proposer, ancestry
-from beyond.trees import TreeProposer
 
 pytestmark = needs_gcc
 

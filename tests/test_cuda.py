@@ -13,12 +13,12 @@ from helpers import (
     tokens,
 )
 
-from trainer import scale
-from drafter import block_mask
 from beyond.engine import Engine
+from drafter import block_mask
 from model import Mask
-from support.runtime import Runtime
 from sampler import Sampler
+from support.runtime import Runtime
+from trainer import scale
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 

@@ -19,12 +19,12 @@ from helpers import (
 )
 from safetensors.torch import save_file
 
-from formats.chat import Chat, Prompt
-from formats.checkpoint import load_target
 from data import prepare as preparing
 from data.batches import Batches
 from data.prepare import Source, prepare
 from data.store import read_shards
+from formats.chat import Chat, Prompt
+from formats.checkpoint import load_target
 from support.files import read_json
 from support.runtime import World
 

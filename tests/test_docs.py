@@ -12,16 +12,13 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, json_lines
 
-from lab import tables
 from ablate import AblateFlags
-from lab.race import CompareFlags
-from bench import BenchFlags
-from support.package import ROOMS
+from lab import tables
 from lab.figures import FigureFlags
-from support.flags import parse
 from lab.gpu_check import CheckFlags
-from trainer.recipe import TrainFlags
-from sample import SampleFlags
+from lab.race import CompareFlags
+from support.flags import BenchFlags, SampleFlags, TrainFlags, parse
+from support.package import ROOMS
 
 PAGES = {
     path: path.read_text(encoding="utf-8")
@@ -42,9 +39,9 @@ def test_every_command_parses():
         parse(FLAGS[name], None, shlex.split(arguments, comments=True))
 
 
-@pytest.mark.parametrize("page", tables._PAGES)
+@pytest.mark.parametrize("page", tables.PAGES)
 def test_the_tables_are_those_of_the_records(page):
-    assert "<!--" in PAGES[ROOT / page] and tables._refilled(ROOT, page) == PAGES[ROOT / page]
+    assert "<!--" in PAGES[ROOT / page] and tables.refilled(ROOT, page) == PAGES[ROOT / page]
 
 
 @pytest.mark.parametrize("name, size", [("depth", 2), ("methods", 3)])
@@ -71,7 +68,7 @@ def test_a_table_is_refilled_from_its_record():
     rows = row("mbpp", "ours", 20, 3, []) + row("mine", "ours", 80, 1, [0.5])
     Path("docs/runs/my-run.jsonl").write_text(rows, encoding="utf-8")
     Path("page").write_text("a\n<!-- speeds my-run -->\n| old |\n\nb\n", encoding="utf-8")
-    a, _, header, _, line, _, b = tables._refilled(Path(), "page").splitlines()
+    a, _, header, _, line, _, b = tables.refilled(Path(), "page").splitlines()
     assert (a, b) == ("a", "b")
     assert [*zip(*(re.split(r" *\| *", x)[2:-1] for x in (header, line)), strict=True)] == [
         ("MBPP", "20.0 (2.00×), τ 3.00"),
@@ -130,9 +127,9 @@ def test_every_link_leads_somewhere(page):
             assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
-@pytest.mark.parametrize("page", tables._PAGES)
+@pytest.mark.parametrize("page", tables.PAGES)
 def test_a_figure_that_was_changed_by_hand_is_noticed(page):
     shutil.copytree(ROOT / "docs/runs", "docs/runs")
     changed = re.sub(r"(?s)(<!-- (?!machine).*?\d\.)(\d)", r"\g<1>0\2", PAGES[ROOT / page], count=1)
     Path(page).write_text(changed, encoding="utf-8")
-    assert tables._refilled(Path(), page) == PAGES[ROOT / page] != changed
+    assert tables.refilled(Path(), page) == PAGES[ROOT / page] != changed

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import huggingface_hub
+import job
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -36,21 +37,20 @@ from safetensors.torch import save_file
 from test_folders import CASE, EMBED, TURNS, add_adapter, answer, same_ids, same_logits, say, write
 
 import drafter
-import job
-from cpu import kernel
-from cpu import packing
-from formats.chat import Chat, Prompt
-from formats.checkpoint import DEFAULT_TARGET, load_drafter_, find_folder, read_origin
-from formats.configs import recommended, read_target_config
+from beyond.trees import TreeProposer
+from cpu import kernel, packing
 from data import prepare
 from data.benchmarks import load_prompts
 from errors import UserError, run
-from support.flags import TrainFlags, parse
+from formats.chat import Chat, Prompt
+from formats.checkpoint import load_drafter_, read_origin
+from formats.configs import read_target_config, recommended
+from formats.hub import DEFAULT_TARGET, find_folder
 from formats.locate import find_drafter
-from support.runtime import Runtime
 from sample import load
 from speculative import Decoder
-from beyond.trees import TreeProposer
+from support.flags import TrainFlags, parse
+from support.runtime import Runtime
 
 TALK = [say("user", "Is it far?"), say("assistant", "A mile."), say("user", "By bus?")]
 EAGLE, TAPS = ROOT / "tests/released/e1ab0c2/run/eagle3", "eagle_aux_hidden_state_layer_ids"
@@ -482,7 +482,7 @@ def test_what_a_loaded_model_cannot_do_names_its_cause(monkeypatch):
 @needs_gcc
 def test_the_note_about_leaving_the_c_comes_once(cli, monkeypatch, capsys):
     monkeypatch.setattr(packing, "SMALLEST", 5000)  # the drafter's k_proj is smaller
-    monkeypatch.setattr("engine.SMALLEST", 5000)
+    monkeypatch.setattr("beyond.engine.SMALLEST", 5000)
     model = tiny()
     for temperature in (0, 0.5, 1):
         model.generate("Hi", temperature=temperature)

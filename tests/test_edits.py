@@ -18,9 +18,10 @@ import torch
 from helpers import REFERENCE, ROOT, needs_gcc, recorded, reference, tiny_extras
 
 from cpu import packing
-from formats.checkpoint import BUNDLED, Origin, drafter_files
-from support.package import _MODULES
+from formats.checkpoint import Origin, drafter_files
+from formats.hub import BUNDLED
 from support.files import write_files
+from support.package import _MODULES
 
 pytestmark = needs_gcc
 PROMPT = recorded()[0]["prompt_ids"]

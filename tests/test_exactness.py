@@ -23,9 +23,9 @@ import speculative
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepTree
 from beyond.pace import Costs, Pacer
+from beyond.trees import TreeProposer
 from sampler import Sampler
 from speculative import Decoder, Proposer
-from beyond.trees import TreeProposer
 
 PROMPT = [3, 1, 4, 1, 2]
 KINDS = ["chain", "tree", "tree with extras", "paced tree", "lookup"]

@@ -22,17 +22,17 @@ from helpers import (
 from torch import nn
 
 import drafter
-from lab import figures
-from trainer import runs
 from cpu import _guard
-from data import _exam
 from data.generate import compute_features
 from drafter import Drafter
-from support.files import read_json
-from support.measure import measure
-from trainer.replay import replay
+from lab import figures
 from sample import load
 from speculative import Proposer
+from support.files import read_json
+from support.measure import measure
+from trainer import exam as exams
+from trainer import runs
+from trainer.exam import replay
 
 TEXTS = (ROOT / "data/exam.txt").read_text(encoding="utf-8").splitlines()
 TINY = (*helpers.TINY, "--exam", 4)
@@ -58,9 +58,9 @@ def test_one_verdict_in_twenty_on_equal_drafters_is_wrong(seeds, seed_noise):
     for _ in range(600):
         hardness = 0.2 * torch.randn(64)
         groups = [simulated(1.7, seeds, hardness, seed_noise) for _ in range(2)]
-        low, high = _exam.estimate(*groups)[1]
+        low, high = exams.estimate(*groups)[1]
         wrong += not low <= 0 <= high
-        low, high = _exam.estimate(groups[0])[1]
+        low, high = exams.estimate(groups[0])[1]
         missed += not low <= truth <= high
     assert 0.02 < wrong / 600 < 0.08 and 0.02 < missed / 600 < 0.08
 
@@ -70,12 +70,12 @@ def test_a_gain_of_five_percent_is_found_with_three_seeds():
     for _ in range(200):
         hardness = 0.2 * torch.randn(64)
         groups = [simulated(mean, 3, hardness, 0.01) for mean in (1.7, 1.7 * 1.05)]
-        found += _exam.estimate(*groups)[1][0] > 0
+        found += exams.estimate(*groups)[1][0] > 0
     assert found > 0.85 * 200
 
 
 def test_students_t_is_that_of_the_tables():
-    found = [_exam._student(freedom) for freedom in (1, 2, 4, 63)]
+    found = [exams._student(freedom) for freedom in (1, 2, 4, 63)]
     assert found == pytest.approx([12.706, 4.303, 2.776, 1.998], rel=2e-3)
 
 
@@ -85,7 +85,7 @@ def test_the_exam_has_the_rounds_of_real_decoding(kind, longer):
     model = load(REFERENCE / "target", folder, paper=True, device="cpu", max_new_tokens=16)
     order = random.Random(0).sample(TEXTS, 64)
     real = [measure(model.rounds(model.encode(text))).accepted for text in order[:12]]
-    exam = _exam.sit(model.decoder.proposer, model.setup.chat, 12)
+    exam = exams.sit(model.decoder.proposer, model.setup.chat, 12)
     found = zip(exam["tokens"], exam["rounds"], strict=True)
     assert [*found] == [(sum(gains), len(gains)) for gains in real]
     assert len({*TEXTS}) == 64 and sum(exam["tokens"]) > sum(exam["rounds"])

@@ -25,14 +25,15 @@ from helpers import (
 from safetensors.torch import save_file
 from test_folders import CASE, add_adapter, same_ids, say, write
 
-from formats.chat import Chat, Prompt
-from formats.checkpoint import DEFAULT_TARGET, load_target
 from errors import UserError
-from support.flags import SampleFlags
-from formats.locate import BUNDLED, Setup
+from formats.chat import Chat, Prompt
+from formats.checkpoint import load_target
+from formats.hub import BUNDLED, DEFAULT_TARGET
+from formats.locate import Setup
 from model import Cache, Target, causal
 from sample import load
 from speculative import Decoder, ancestry
+from support.flags import SampleFlags
 
 SHAPE = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
 SHAPE |= {"max_position_embeddings": 160, "initializer_range": 0.2}

@@ -12,10 +12,11 @@ import transformers
 from helpers import CPU, REFERENCE, TINY, edit_json, forward, json_lines, recorded, weights
 from safetensors.torch import save_file
 
-from formats.chat import Chat
-from formats.checkpoint import find_folder, load_target
 from data.benchmarks import load_prompts
 from errors import UserError
+from formats.chat import Chat
+from formats.checkpoint import load_target
+from formats.hub import find_folder
 
 EMBED, CASE = "model.embed_tokens.weight", recorded()[0]
 PLAIN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)

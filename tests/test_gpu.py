@@ -11,6 +11,7 @@ import weakref
 from dataclasses import replace
 from pathlib import Path
 
+import job
 import pytest
 import torch
 import torchgen
@@ -30,26 +31,27 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lab import gpu_check
-import job
 import model
-from trainer import recipe
-from support import runtime
-from formats.checkpoint import BUNDLED, load_drafter
+from beyond.engine import Engine
+from beyond.extras import Extras
+from beyond.pace import Costs
 from cpu.layers import FusedTarget
 from data.batches import Batch
 from data.generate import batch_features
 from drafter import Drafter, DrafterConfig, spread_taps
-from beyond.engine import Engine
 from errors import UserError
-from beyond.extras import Extras
+from formats.checkpoint import load_drafter
+from formats.hub import BUNDLED
+from lab import gpu_check
 from model import Target, TargetConfig
-from trainer.optimizer import make_optimizer
-from beyond.pace import Costs
-from trainer.recipe import TrainFlags, with_defaults
 from sample import load
 from sampler import Sampler
+from support import runtime
+from support.flags import TrainFlags
 from train import DraftLoss
+from trainer import recipe
+from trainer.optimizer import make_optimizer
+from trainer.recipe import with_defaults
 
 SHAPE = {"vocab_size": 49152, "head_dim": 64, "context": 8192}
 SMOL = TargetConfig(**SHAPE, width=576, mlp_width=1536, layers=30, heads=9, kv_heads=3)
@@ -74,7 +76,7 @@ class Operations(TorchDispatchMode):
 def default_round(monkeypatch):
     """A GPU's decoder for the bundled drafter, with timings that favour a tree of 16."""
     costs = Costs(0.1, 0.05, {1: 1.0, 16: 1.1, 32: 9.0})
-    monkeypatch.setattr("engine.remembered", lambda *_: costs)
+    monkeypatch.setattr("beyond.engine.remembered", lambda *_: costs)
     with torch.device("meta"):
         target = Target(SMOL).requires_grad_(False)
     drafter, extras = (module.to("meta") for module in load_drafter(BUNDLED, SMOL, CPU))

@@ -17,8 +17,8 @@ PAGE = (ROOT / "docs/hacking.md").read_text(encoding="utf-8")
 DRIVER = """
 import contextlib, functools, json, shlex, sys
 import ablate, bench, calibrate, held_out, sample, train
-from data import _exam
-_exam.PROMPTS, _exam.TOKENS = 2, 3
+from trainer import exam as exams
+exams.PROMPTS, exams.TOKENS = 2, 3
 held_out.FINAL_TOKENS, calibrate.SECONDS, calibrate.FEWEST = 2, 0, 1
 target, drafter, examples, commands = json.loads(sys.argv[1])
 sample.load = functools.partial(sample.load, target=target, drafter=drafter, device="cpu")

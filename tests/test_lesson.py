@@ -24,12 +24,12 @@ from helpers import (
 
 import sample
 import speculative
+from beyond.extras import Extras
 from data.batches import Batch
 from errors import UserError
-from beyond.extras import Extras
-from support.flags import BenchFlags, SampleFlags, parse
 from lab.peers import Peers
 from sampler import Sampler
+from support.flags import BenchFlags, SampleFlags, parse
 from train import DraftLoss, train_drafter
 
 CASE = recorded()[0]

@@ -18,15 +18,15 @@ from helpers import (
 )
 from safetensors.torch import save_file
 
-from formats.checkpoint import load_drafter, load_target
-from formats.configs import read_drafter_config, read_target_config
+from cpu.kernel import Prefetching
 from drafter import Drafter, spread_taps
 from errors import UserError
-from cpu.kernel import Prefetching
-from model import Target
-from support.runtime import Runtime
-from speculative import Decoder
+from formats.checkpoint import load_drafter, load_target
+from formats.configs import read_drafter_config, read_target_config
 from formats.weights import stored_tensors
+from model import Target
+from speculative import Decoder
+from support.runtime import Runtime
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"rope_type": "llama3", "original_max_position_embeddings": 32, "rope_theta": 500.0}

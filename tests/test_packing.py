@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from helpers import CPU, HAS_COMPILER, needs_gcc
 
-from cpu import kernel
-from cpu import packing
-from formats.checkpoint import load_target
+from cpu import kernel, packing
 from cpu.kernel import Prefetching
 from cpu.packing import Half, Single
+from formats.checkpoint import load_target
 
 X86 = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 

@@ -20,16 +20,16 @@ from helpers import (
 )
 from test_families import PROMPT, made, own_tokens
 
-from formats.checkpoint import fitted_config, kind_of, load_drafter, load_target, read_origin
-from formats.configs import read_drafter_config, read_target_config
 from beyond.engine import Engine
-from errors import UserError
 from beyond.published import PublishedDrafter
-from support.measure import measure
+from errors import UserError
+from formats.checkpoint import fitted_config, load_drafter, load_target, read_origin
+from formats.configs import kind_of, read_drafter_config, read_target_config
+from formats.weights import stored_tensors
 from lab.peers import Peers
 from sample import load
 from sampler import Sampler
-from formats.weights import stored_tensors
+from support.measure import measure
 
 HERE = ROOT / "tests/published"
 KINDS = sorted(path.parent.name for path in HERE.glob("*/config.json"))

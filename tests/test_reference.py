@@ -16,12 +16,12 @@ from helpers import (
     weights,
 )
 
+from beyond.trees import TreeProposer
 from formats.checkpoint import load_drafter, load_target
-from support.measure import measure
 from lab.peers import Peers
 from sampler import Sampler
 from speculative import Decoder, Proposer, speculate
-from beyond.trees import TreeProposer
+from support.measure import measure
 
 KINDS = ["dflash", "dflare"]
 

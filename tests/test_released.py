@@ -15,11 +15,10 @@ from released import record
 
 import ablate
 import train
-from support.flags import parse
-from trainer.setup import Job, Plan
-from trainer.recipe import TrainFlags
-from sample import load
 from formats.weights import stored_tensors
+from sample import load
+from support.flags import TrainFlags, parse
+from trainer.setup import Job, Plan
 
 RELEASED = ROOT / "tests/released"
 RESULTS = json.loads((RELEASED / "results.json").read_text(encoding="utf-8"))

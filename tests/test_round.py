@@ -14,23 +14,22 @@ from itertools import product
 
 import pytest
 import torch
+from cpu.noise import fused_sampler
 from helpers import CPU, needs_gcc
 from test_cpu import lanes, pack_everything, random_shape, targets  # noqa: F401
 
-from cpu import kernel
-from cpu import packing
 import sample
 import speculative
 from baselines.small_model import SmallModel
-from cpu.round import FusedDecoder
-from cpu.noise import fused_sampler
 from beyond.engine import PROPOSERS, Engine
-from support.measure import measure, tau
-from model import Target, TargetConfig, causal
 from beyond.pace import Costs
+from beyond.trees import TreeProposer
+from cpu import kernel, packing
+from cpu.round import FusedDecoder
+from model import Target, TargetConfig, causal
 from sampler import Sampler
 from speculative import BaseProposer, Decoder, Draft
-from beyond.trees import TreeProposer
+from support.measure import measure, tau
 
 pytestmark = needs_gcc
 SAMPLERS = (Sampler(), Sampler(0.8), Sampler(1.2, 5), Sampler(1, 0, 0.8), Sampler(1, 0, 1, 0.1))
@@ -314,7 +313,7 @@ def test_a_subclass_of_the_engine_may_make_its_own_trees(monkeypatch):
 
 def test_the_pacer_times_this_decoder_once_for_any_top_k(monkeypatch):
     timed, costs = [], Costs(0.1, 0.01, {1: 1.0, 4: 1.1})
-    monkeypatch.setattr("engine.time_sizes", lambda *given: timed.append(given[-1]) or costs)
+    monkeypatch.setattr("beyond.engine.time_sizes", lambda *given: timed.append(given[-1]) or costs)
     engine = Engine(CPU, targets(random.Random(0))[1], None, None, Sampler(), 32)
     for sampler in (Sampler(0.7, 40), Sampler(0.7, 41), Sampler(1.0), Sampler(1.0, 3, 0.9, 0, 2)):
         engine.sampler = sampler

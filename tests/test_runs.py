@@ -27,11 +27,11 @@ from helpers import (
     weights,
 )
 
+import train
+from errors import run
+from formats.checkpoint import load_drafter, load_target
 from support import files
 from trainer import recipe
-import train
-from formats.checkpoint import load_drafter, load_target
-from errors import run
 
 STATE = "state.tensors"
 

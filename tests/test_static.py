@@ -21,17 +21,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from beyond import compiled
-from lab import gpu_check
-from cpu import packing
 from beyond.compiled import compiled_decoder
+from beyond.trees import TreeProposer
+from cpu import packing
 from data.batches import Batch
+from lab import gpu_check
 from model import StackConfig, Target
-from trainer.optimizer import make_optimizer
-from support.runtime import World
 from sampler import Sampler
 from speculative import Decoder, Proposer
+from support.runtime import World
 from train import DraftLoss, fit
-from beyond.trees import TreeProposer
+from trainer.optimizer import make_optimizer
 
 
 @pytest.fixture(autouse=True)

@@ -10,12 +10,12 @@ import transformers
 from helpers import REFERENCE, ROOT, edit_json
 from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
-from trainer.bpe import tokenizer_json
-from formats.chat import Chat, Prompt
 from errors import UserError
+from formats.chat import Chat, Prompt
+from formats.tokenizer import Stream, Tokenizer
 from sample import Printer
 from speculative import Round
-from formats.tokenizer import Stream, Tokenizer
+from trainer.bpe import tokenizer_json
 
 SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 PARTS = [

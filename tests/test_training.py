@@ -20,20 +20,20 @@ from helpers import (
     tiny_target,
 )
 
-from trainer import scale
-from formats.checkpoint import Origin, drafter_files, load_drafter
+from beyond.extras import Extras
+from beyond.trees import TreeProposer
 from data.batches import Batch, draw_anchors
 from data.store import Sample
 from drafter import Drafter, Parts, block_mask
-from beyond.extras import Extras
-from support.files import read_json, write_files
+from formats.checkpoint import Origin, drafter_files, load_drafter
 from model import Mask
+from speculative import Decoder, Proposer
+from support.files import read_json, write_files
+from support.runtime import World
+from train import DraftLoss, fit, schedule, slot_weights
+from trainer import scale
 from trainer.optimizer import make_optimizer, orthogonalise
 from trainer.runs import Budget, Run
-from support.runtime import World
-from speculative import Decoder, Proposer
-from train import DraftLoss, fit, schedule, slot_weights
-from beyond.trees import TreeProposer
 
 PROMPT = [3, 1, 4, 1, 2]
 

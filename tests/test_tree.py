@@ -21,17 +21,14 @@ from helpers import (
     tokens,
 )
 
-from beyond import calibrate
-from beyond import engine
-from beyond import lookup
 import sample
-from beyond import trees
+from beyond import calibrate, engine, lookup, trees
 from beyond.extras import _head_losses
 from beyond.pace import Costs, Pacer
-from sampler import Sampler
-from trainer.scale import cross_entropy
-from speculative import Decoder, Draft, Proposer, Round, accept, ancestry
 from beyond.trees import TreeProposer
+from sampler import Sampler
+from speculative import Decoder, Draft, Proposer, Round, accept, ancestry
+from trainer.scale import cross_entropy
 
 PROMPT = [3, 1, 4, 1, 2, 3, 1]
 

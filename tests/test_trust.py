@@ -16,18 +16,19 @@ import torch
 from helpers import CPU, REFERENCE, ROOT, TINY, edit_json, greedy, json_lines, same_tensors, weights
 from safetensors.torch import save_file
 
-from support import files
 from beyond import held_out
-from formats.chat import Chat, Prompt
-from formats.checkpoint import BUNDLED, load_target
+from beyond.engine import Engine
+from beyond.pace import Costs
 from data import forecast, generate
 from data.batches import Batches
 from data.prepare import Source, prepare
-from beyond.engine import Engine
+from formats.chat import Chat, Prompt
+from formats.checkpoint import load_target
+from formats.hub import BUNDLED
 from model import Target
-from beyond.pace import Costs
-from trainer.runs import Run
+from support import files
 from support.runtime import World
+from trainer.runs import Run
 
 STATE, SHORT = "state.tensors", ("--prompt", "Hi", "--max-new-tokens", 2, "--paper")
 SCRATCH = ("--target", "scratch", "--text", ROOT / "model.py")
@@ -64,7 +65,7 @@ def goes_on(cli, *flags):
 def test_the_forecast_comes_before_any_data(cli, monkeypatch, token_seconds, hopeless):
     monkeypatch.setattr(forecast, "_time_token", lambda *_: token_seconds)
     monkeypatch.setattr(forecast, "_time_step", lambda *_: 0.1)
-    monkeypatch.setattr("data._responses.prepare", lambda *_: sys.exit(1))
+    monkeypatch.setattr("trainer.responses.prepare", lambda *_: sys.exit(1))
     err = cli("train", *TINY[:2], "--minutes", 2, "--exam", 0, ok=False).err
     samples, tokens, steps = (
         int(n.replace(",", "")) for n in re.findall(r"[\d,]{2,}", err.split("forecast")[1])[:3]
@@ -78,7 +79,7 @@ def test_the_forecast_spends_no_time_on_prepared_data(cli, monkeypatch):
     cli("train", *TINY, "--steps", 0, "--out", "first")
     monkeypatch.setattr(forecast, "_time_token", lambda *_: 1.0)  # a sample would take a minute
     monkeypatch.setattr(forecast, "_time_step", lambda *_: 0.1)
-    monkeypatch.setattr("data._responses.prepare", lambda *_: sys.exit(1))
+    monkeypatch.setattr("trainer.responses.prepare", lambda *_: sys.exit(1))
     err = cli("train", *TINY, "--minutes", 2, ok=False).err
     assert re.search(r"about 8 samples, .* and 1,[01]\d\d steps", err)
 
@@ -99,7 +100,7 @@ def test_long_prompts_are_read_in_whole_passes(monkeypatch):
 
 def test_the_report_sets_the_drafter_beside_lookup_or_gives_no_figure(cli, monkeypatch, reports):
     monkeypatch.setattr(
-        "held_out.speed", lambda results: sum(results[0].accepted) / len(results[0].accepted)
+        "beyond.held_out.speed", lambda results: sum(results[0].accepted) / len(results[0].accepted)
     )
     monkeypatch.setattr(Engine, "costs", lambda *_: Costs(0.1, 0.01, {1: 1.0, 2: 1.1, 4: 1.2}))
     out = cli("train", *TINY, "--steps", 0).out

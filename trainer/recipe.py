@@ -201,10 +201,7 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
     return replace(flags, **values), data
 
 
-def kept(flags: TrainFlags) -> dict[str, Any]:
-    return {name: value for name, value in asdict(flags).items() if name not in OF_THIS_COMMAND}
-
-
 def record_run(flags: TrainFlags, data: dict[str, Any]) -> None:
-    record = {"version": VERSION, "flags": kept(flags), "data": data}
+    kept = {name: value for name, value in asdict(flags).items() if name not in OF_THIS_COMMAND}
+    record = {"version": VERSION, "flags": kept, "data": data}
     write_files(Path(flags.out), {RECIPE: json_file(record)})

@@ -48,16 +48,11 @@ def compiled_flex() -> Any:
     return torch.compile(flex_attention)
 
 
-def cross_entropy(hidden: Tensor, head: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-    """The loss of each hidden state (…, H) under the head."""
-    return loss_and_hits(hidden, head, bias, labels)[0]
-
-
 def loss_and_hits(
     hidden: Tensor, head: Tensor, bias: Tensor | None, labels: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """That loss, and whether the label has the highest logit. Where the logits are too many to
-    keep, they are made a chunk at a time, and made again for the backward pass."""
+    """Each hidden state's cross-entropy, and whether its label has the highest logit. Where the
+    logits are too many to keep, they are made in chunks, and again for the backward pass."""
 
     def chunk_loss(h: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         logits = F.linear(h.to(head.dtype), head).float()
