@@ -15,6 +15,8 @@ import bench
 import sample
 import train
 from beyond import calibrate, held_out
+from cpu import kernel, packing, search
+from cpu import round as rounds
 from errors import UserError, note_once, run
 from formats.hub import DEFAULT_TARGET, find_folder
 from trainer import exam, report
@@ -34,7 +36,9 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name, least in (("SECONDS", 0), ("FEWEST", 1), ("PROBE_SECONDS", 1e-4)):
         monkeypatch.setattr(calibrate, name, least)
-    monkeypatch.setattr(report, "QUICK_TOKENS", 2)  # a test of what a run reports asks for `reports`
+    monkeypatch.setattr(
+        report, "QUICK_TOKENS", 2
+    )  # a test of what a run reports asks for `reports`
     monkeypatch.setattr(held_out, "TOKENS", 2)
     note_once.cache_clear()
     monkeypatch.setattr(held_out, "CALIBRATION_SECONDS", math.inf)
@@ -64,7 +68,7 @@ def cli(capsys):
 
     def call(name, *arguments, ok=True):
         main = {"train": train, "sample": sample, "bench": bench, "ablate": ablate}[name].main
-        capsys.readouterr()
+        capsys.readouterr(), note_once.cache_clear()
         code = 0
         try:
             run(lambda: main(["--device", "cpu", *map(str, arguments)]))
@@ -94,3 +98,18 @@ def smol():
 def folder(tmp_path):
     """A copy of the reference target and drafters, to damage."""
     return shutil.copytree(REFERENCE, tmp_path / "reference")
+
+
+@pytest.fixture(params=[4, 8, 16])
+def lanes(request, monkeypatch):
+    """Each width runs on the instructions made for it, as far as this processor has them."""
+    kernel.build(request.param)
+    for module in (kernel, search, rounds):
+        monkeypatch.setattr(module, "native_lanes", lambda: request.param)
+    return request.param
+
+
+@pytest.fixture
+def pack_everything(monkeypatch):
+    """A tiny model's matrices are too small to be packed, and so to run in C."""
+    monkeypatch.setattr(packing, "SMALLEST", 0)

@@ -91,7 +91,7 @@ def jobs(engine):
     yield "prefill", fault(lambda: decoder.prefill([1, 2, 3]), torch.no_grad)  # copies the prompt
     ids, features = keys.view(2, 12), torch.zeros(2, 12, 1, 16, device=CUDA, dtype=torch.bfloat16)
     batch, progress = Batch(ids, features, keys[:2], ids[:, :2], keys, keys * 1.0), keys[0] * 1.0
-    loss = DraftLoss(engine.target, engine.drafter, engine.extras, True)
+    loss = DraftLoss(engine.target, engine.drafter, engine.extras)
     with (
         mock.patch("torch.cuda.amp.common.amp_definitely_not_available", lambda: False),
         mock.patch("torch.cuda.is_bf16_supported", lambda **_: True),

@@ -7,20 +7,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from baselines.eagle3 import Eagle3, eagle_config
 from beyond.extras import Extras
 from drafter import Drafter, DrafterConfig
 from formats.checkpoint import load_drafter, load_target
+from formats.configs import read_target_config
+from formats.hub import find_folder
 from model import StackConfig, Target, TargetConfig, causal
 from speculative import Draft, Proposer
 from support.runtime import Runtime
+from trainer import setup
 from trainer.runs import Run
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 SHARED = ROOT.parent / "shared"
+FOLDERS = [path.parent.name for path in ROOT.glob("*/__init__.py")]
+MODULES = [path.stem for path in ROOT.glob("*.py")] + FOLDERS
 CPU = Runtime.choose("cpu")
 HAS_COMPILER = sys.platform == "linux" and bool(shutil.which("cc")) and os.getenv("CC") != "false"
 needs_gcc = pytest.mark.skipif(not HAS_COMPILER, reason="needs Linux and a C compiler")
@@ -157,3 +162,26 @@ def official_keys(layers, flare):
         "norm.weight",
         "layer_fusion_weights" if flare else "fc.weight",
     }
+
+
+def copy_source(to, without=()):
+    to.mkdir(exist_ok=True)
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, to)
+    for name in {*FOLDERS} - {*without}:
+        shutil.copytree(ROOT / name, to / name)
+    return to
+
+
+def rewrite(folder, change):
+    """Changes the tensors of a model's folder."""
+    change(tensors := weights(folder))
+    save_file(tensors, Path(folder, "model.safetensors"))
+
+
+def settled(flags):
+    """The flags and the runtime that train.py would go on with."""
+    runtime = flags.runtime()
+    flags, start = setup.claim(flags, runtime.world)
+    config = read_target_config(find_folder(start.target))
+    return setup.settle(flags, start, config, setup.budget(flags, 0), runtime)

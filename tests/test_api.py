@@ -5,10 +5,20 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import job
 import pytest
 import torch
-from helpers import CPU, REFERENCE, TINY, forward, greedy, recorded, same_tensors, tokens, weights
+from helpers import (
+    CPU,
+    REFERENCE,
+    TINY,
+    forward,
+    greedy,
+    recorded,
+    same_tensors,
+    settled,
+    tokens,
+    weights,
+)
 from torch import nn
 
 import bench
@@ -16,8 +26,15 @@ from beyond.engine import PROPOSERS, Engine
 from beyond.pace import Costs
 from beyond.trees import TreeProposer
 from cpu import packing
-from errors import UserError
-from formats.checkpoint import Origin, drafter_files, load_drafter, load_target, target_files
+from errors import UserError, note_once
+from formats.checkpoint import (
+    Origin,
+    drafter_files,
+    load_drafter,
+    load_extras,
+    load_target,
+    target_files,
+)
 from formats.hub import BUNDLED
 from sample import load
 from sampler import Sampler
@@ -72,7 +89,7 @@ def test_a_second_stream_never_corrupts_the_first(model):
     first = model.stream(PROMPT)
     next(first)
     assert model.generate("Hi") == expected["Hi"]
-    with pytest.raises(RuntimeError, match="newer text"):
+    with pytest.raises(UserError, match="newer text"):
         list(first)
     with ThreadPoolExecutor(2) as pool:
         calls = [(text, pool.submit(model.generate, text)) for text in list(expected) * 4]
@@ -107,7 +124,7 @@ def test_hooks_and_edits_between_calls_are_what_runs(model):
         hook.remove()
     assert model.generate(PROMPT) == before
     for m in (model, plain):
-        m.target.lm_head.weight[CASE["token_ids"][0]] *= -1
+        m.target.lm_head.weight.data[CASE["token_ids"][0]] *= -1
     assert model.generate(PROMPT) == plain.generate(PROMPT) != before
 
 
@@ -132,12 +149,16 @@ def test_no_tune_gives_the_modules_of_model_py(smol):
         for root in (model.target, proposer.drafter, proposer.head, proposer.frequent)
         for module in root.modules()
     }
-    assert {h for h in homes if not h.startswith("torch.nn")} == {"model", "drafter", "extras"}
+    assert {h for h in homes if not h.startswith("torch.nn")} == {
+        "model",
+        "drafter",
+        "beyond.extras",
+    }
 
 
 def test_on_smollm2_gradients_flow_and_the_drafter_stays_trainable_and_saveable(smol):
     target = load_target(smol, CPU)
-    drafter, extras = load_drafter(BUNDLED, target.config, CPU)
+    drafter, extras = (read(BUNDLED, target.config, CPU) for read in (load_drafter, load_extras))
     engine = Engine(CPU, target, drafter.requires_grad_(), extras, Sampler(), 16)
     assert len(tokens(engine.default(size=4), [504, 1573, 314], 4)) == 4
     assert isinstance(drafter.layers[0].mlp.down_proj, nn.Linear)
@@ -160,9 +181,8 @@ def test_a_packed_target_has_the_gradients_and_the_files_of_a_plain_one(monkeypa
             found += torch.autograd.grad(target.logits(torch.tensor([[1, 2, 3]])).var(), learner)
             learner.requires_grad_(False)
     torch.testing.assert_close(found[:2], found[2:], atol=1e-4, rtol=1e-4)
-    write_files(Path("copy"), target_files(packed := tiny().target))
+    write_files(Path("copy"), target_files(tiny().target))
     assert same_tensors(weights("copy"), weights(REFERENCE / "target"))
-    assert hasattr(packed.lm_head, "packed") and forward(packed, [1])[0].isfinite().all()
 
 
 def test_a_packed_target_trains_the_drafter_that_a_plain_one_does(cli, monkeypatch):
@@ -207,9 +227,8 @@ def test_a_call_that_is_interrupted_leaves_no_wrong_sampler(monkeypatch):
 @pytest.mark.parametrize("native", [False, True])
 def test_a_cpu_trains_with_bfloat16_products_only_where_they_are_native(smol, monkeypatch, native):
     def mixed(*flags):
-        plan = job.Plan(parse(TrainFlags, None, ["--device", "cpu", *map(str, flags)]))
-        job.find_target(plan)
-        with plan.runtime.autocast():
+        flags = parse(TrainFlags, None, ["--device", "cpu", *map(str, flags)])
+        with settled(flags)[1].autocast():
             return (torch.ones(1, 1) @ torch.ones(1, 1)).dtype == torch.bfloat16
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
@@ -220,8 +239,7 @@ def test_a_cpu_trains_with_bfloat16_products_only_where_they_are_native(smol, mo
 
 def test_a_loss_may_call_a_packed_target_among_bfloat16_products(monkeypatch):
     monkeypatch.setattr(packing, "SMALLEST", 0)
-    target, ids = tiny().target, CASE["prompt_ids"]
-    target.layers[0].register_forward_hook(lambda *_: None)  # so that the layers run in Python
+    target, ids = tiny().network().twin, CASE["prompt_ids"]  # whose layers run in Python
     expected = forward(target, ids)[0]
     with torch.autocast("cpu", torch.bfloat16):
         assert (forward(target, ids)[0] - expected).norm() < 0.03 * expected.norm()
@@ -264,8 +282,9 @@ def test_every_command_chooses_the_same_decoder(
     model = load(REFERENCE / "target", folder, proposer=name, **flags)
     model.generate("Hi", max_new_tokens=1, temperature=1)  # for which it chooses again
     check(model.decoder)
-    methods = bench.our_decoders(model.setup.load(64), BenchFlags(**flags))
+    methods = bench.our_decoders(Engine.of(model.networks, model.flags, 64), BenchFlags(**flags))
     if (name := name or ("ours" if drafter == "dflare" else None)) in methods:
+        note_once.cache_clear()
         check(methods[name]())
 
 

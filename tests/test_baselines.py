@@ -7,6 +7,7 @@ import json
 import random
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -30,6 +31,7 @@ from helpers import (
 )
 
 import model
+import train
 from baselines.eagle3 import EagleLoss, eagle_config, new_eagle
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepTree
@@ -38,9 +40,9 @@ from beyond.engine import Engine
 from beyond.pace import Costs, Pacer
 from cpu import packing
 from data.batches import Batch
-from formats.checkpoint import Origin, _load_eagle, load_target, target_files
+from formats.checkpoint import Origin, load_drafter, load_target, target_files
 from formats.locate import trained_drafters
-from lab.verdicts import compare
+from lab import race
 from sample import load
 from sampler import Sampler
 from speculative import Decoder
@@ -54,7 +56,7 @@ EAGLE = (*TINY, "--drafter", "eagle3", "--block", 4, "--vocabulary", 200)
 @pytest.fixture
 def small():
     """The reference target with a layer's weights blurred, so that it is often right."""
-    target = load_target(shutil.copytree(TARGET, Path("small")), CPU)
+    target = load_target(shutil.copytree(TARGET, Path("small")), replace(CPU, tuned=False))
     weight = target.layers[3].mlp.down_proj.weight
     weight += weight.std() * torch.randn_like(weight)
     write_files(Path("small"), target_files(target))
@@ -165,7 +167,7 @@ def test_what_cannot_draft_is_refused_by_name(cli, small, eagle, smol):
     assert "name a larger --target" in refusal("--drafter", small)
     assert "another target" in refusal("--target", smol, "--drafter", eagle)
     assert "is a drafter, not a target" in refusal("--target", eagle)
-    assert "--compile" in refusal("--drafter", eagle, "--compile")
+    assert "--compile" in refusal("--drafter", eagle, "--compile", "--no-tune")
     assert "Drop --layers" in cli("train", *EAGLE, "--layers", 2, ok=False).err
     alone = cli("sample", "--prompt", "Hi", "--target", TARGET, "--max-new-tokens", 1)
     assert "smaller model" in alone.err
@@ -234,7 +236,7 @@ def test_an_overfitted_sequence_is_accepted_whole():
         loss(batch, torch.zeros(()))[0].backward()
         optimizer.step()
     write_files(Path("saved"), eagle_files(drafter, Origin("t"), torch.float32))
-    saved = _load_eagle(Path("saved"), target.config, target.norm.weight)
+    saved = load_drafter(Path("saved"), target.config, CPU)
     rounds = list(Decoder(target, StepChain(target, saved)).generate(PROMPT, 17))
     assert [len(gained.tokens) for gained in rounds] == [1, 4, 4, 4, 4] and len(set(text)) > 8
     assert (drafter.scales != 1).all()
@@ -288,7 +290,7 @@ def test_eagles_layer_in_c_equals_the_python_or_steps_aside(eagle, monkeypatch):
     assert list(tuned) == [before, hooked] and before != hooked
 
     target = load_target(TARGET, CPU)
-    drafter = _load_eagle(Path(eagle), target.config, target.norm.weight)
+    drafter = load_drafter(Path(eagle), target.config, CPU)
     decoder = Engine(CPU, target, drafter, None, Sampler(), 64).default(size=8)
     tokens(decoder, PROMPT, 2)
     monkeypatch.setattr(model.F, "silu", None)  # which only the Python layers call
@@ -298,7 +300,7 @@ def test_eagles_layer_in_c_equals_the_python_or_steps_aside(eagle, monkeypatch):
 def test_eagle_trains_resumes_and_is_found(cli, monkeypatch):
     cli("train", *EAGLE, "--steps", 8, "--out", "whole")
     with monkeypatch.context() as patch:
-        at_step(patch, 4, lambda run: setattr(run, "signal", 2))
+        at_step(patch, 4, lambda run: run.signals.append(2))
         assert "saved step 4" in cli("train", *EAGLE, "--steps", 8, ok=False).err
     shutil.copytree("out/eagle3", "damaged")
     Path("damaged/model.safetensors").write_bytes(b"")
@@ -339,28 +341,20 @@ def test_bench_runs_transformers_with_the_same_small_model(cli, small):
 
 def test_the_comparison_goes_on_where_it_was(monkeypatch, capsys):
     """Steps stand in for its minutes, so that the test waits for no clock."""
-    runs, main = [], compare.train.main
+    runs, main = [], train.main
 
-    def train(words):
+    def by_steps(words):
         runs.append(words)
-        main(
-            [
-                *map(str, TINY[4:]),
-                *(
-                    w.replace(f"--minutes={compare.CompareFlags.minutes}", "--steps=2")
-                    for w in words
-                ),
-            ]
-        )
+        main([*map(str, TINY[4:]), *(w.replace("--minutes=6.0", "--steps=2") for w in words)])
 
-    monkeypatch.setattr(compare.train, "main", train)
-    monkeypatch.setattr(compare, "LENGTHS", (1, 3))
+    monkeypatch.setattr(train, "main", by_steps)
+    monkeypatch.setattr(race, "LENGTHS", (1, 3))
     Path("p.jsonl").write_text('{"prompt": "Tom has 3 apples."}', encoding="utf-8")
     words = [f"--target={TARGET}", "--samples=8", "--seeds=1", "--prompts=p.jsonl", "--device=cpu"]
-    at_step(monkeypatch, 1, lambda run: setattr(run, "signal", 2 * (len(runs) == 3)))
+    at_step(monkeypatch, 1, lambda run: len(runs) == 3 and run.signals.append(2))
     with pytest.raises(SystemExit):
-        compare.main(words)
-    compare.main([*words, "--max-new-tokens=4", "--json"])
+        race.main(words)
+    race.main([*words, "--max-new-tokens=4", "--json"])
     assert [w[0].removeprefix("--drafter=") for w in runs] == ["eagle3"] * 2 + ["dflash"] * 2 + [
         "dflare"
     ]
@@ -375,11 +369,11 @@ def test_the_comparison_goes_on_where_it_was(monkeypatch, capsys):
         ("DFlare", 2, 1),
     ]
     assert [row["drafts"] for row in rows[5:]] == [1, 3] * 3
-    folders = [w[-3].removeprefix("--out=") for w in (runs[1], *runs[3:])]
-    compare.main([*words, "--max-new-tokens=4", "--json", "--drafters", *folders])
+    folders = [x[6:] for words in (runs[1], *runs[3:]) for x in words if x.startswith("--out=")]
+    race.main([*words, "--max-new-tokens=4", "--json", "--drafters", *folders])
     again = json_lines(capsys.readouterr().out)
     assert len(runs) == 5 and [r["tau"] for r in again[2:5]] == [r["tau"] for r in rows[2:5]]
-    assert "| DFlare " in compare.table(rows[:5]) and len(list(Path("out/data").iterdir())) == 1
+    assert "| DFlare " in race.race_table(rows[:5]) and len(list(Path("out/data").iterdir())) == 1
 
 
 @pytest.mark.parametrize(

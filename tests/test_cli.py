@@ -32,9 +32,9 @@ import speculative
 from beyond import calibrate
 from formats.checkpoint import load_target
 from formats.tokenizer import Tokenizer
-from sample import Printer
 from speculative import Round
-from support.measure import GREEN
+from support.flags import SampleFlags
+from support.measure import GREEN, Answer, show
 
 TARGET = ("--target", REFERENCE / "target")
 BOTH = (*TARGET, "--drafter", REFERENCE / "dflare")
@@ -139,7 +139,8 @@ def test_colour_and_control_characters(capsys, monkeypatch, terminal, no_color):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     monkeypatch.setenv("NO_COLOR", no_color)
     tokenizer = Tokenizer(REFERENCE / "target")
-    Printer(tokenizer, [])(Round(tokenizer.encode("a\x1b[2J\x9b\n"), drafted=1))
+    gained = Round(tokenizer.encode("a\x1b[2J\x9b"), drafted=1)
+    show([gained], lambda _: Answer(), [], tokenizer, [], SampleFlags())
     start = f"{GREEN}a\033[0m" if terminal and not no_color else "a"
     assert capsys.readouterr().out == start + ("\\x1b[2J\\x9b\n" if terminal else "\x1b[2J\x9b\n")
 
@@ -273,7 +274,7 @@ def test_injection_counts_as_drafting_and_the_prefill_does_not(monkeypatch):
     ticks = []
     monkeypatch.setattr(bench, "time", SimpleNamespace(perf_counter=ticks.__len__))
     decoder = speculative.Decoder(tiny_target(), Slow([0] * 20, 2))
-    runner = bench.Runner.of(decoder, SimpleNamespace(runtime=CPU))
+    runner = bench.Runner.of(decoder, SimpleNamespace(runtime=CPU, whole_graphs=bool))
     assert len(runner.generate([1, 2, 3], 9, 0).accepted) == runner.draft_seconds > 3
 
 

@@ -19,28 +19,17 @@ from beyond import calibrate, lookup
 from beyond.extras import Extras
 from beyond.pace import Costs, Pacer
 from beyond.trees import TreeProposer
-from cpu import _round, fused, kernel, noise, packing, search
-from cpu.search import FusedProposer
+from cpu import kernel
+from cpu.layers import TargetInC
+from cpu.round import SamplerInC
+from cpu.search import SearchInC
 from drafter import Drafter, DrafterConfig
 from formats.rope import Llama3Scaling
 from model import Cache, Target, TargetConfig, causal
 from sampler import Sampler
 from speculative import Decoder, Proposer, ancestry
 
-pytestmark = needs_gcc
-
-
-@pytest.fixture(autouse=True)
-def pack_everything(monkeypatch):
-    monkeypatch.setattr(packing, "SMALLEST", 0)
-
-
-@pytest.fixture(params=[4, 8, 16])
-def lanes(request, monkeypatch):
-    """Each width runs on the instructions made for it, as far as this processor has them."""
-    kernel.build(request.param)
-    for module in (kernel, fused, search, _round):
-        monkeypatch.setattr(module, "native_lanes", lambda: request.param)
+pytestmark = [needs_gcc, pytest.mark.usefixtures("pack_everything")]
 
 
 def random_shape(rng):
@@ -54,11 +43,10 @@ def random_shape(rng):
 
 
 def with_twin(module):
-    """A module with random weights that fit bfloat16, and a tuned copy."""
+    """A module with random weights that fit bfloat16, and the back end's copy."""
     for p in module.requires_grad_(False).parameters():
         p.copy_(p.normal_(*((1, 0.2) if p.dim() == 1 else (0, p.shape[1] ** -0.5))).bfloat16())
-    CPU.tune(twin := copy.deepcopy(module))
-    return module, twin
+    return module, CPU.backend.network(copy.deepcopy(module))
 
 
 def targets(rng, shape=None):
@@ -119,13 +107,15 @@ def proposers(rng, kind, paced):
     size, use_lookup = rng.randint(2, 20), kind == "lookup" or rng.random() < 0.7
     costs = Costs(0.05, 0.01, {n: 1 + n / 100 for n in range(1, 21)})
     made, window = [], rng.choice([0, 1, 7])
-    parts = zip((TreeProposer, FusedProposer), targets(rng, shape), drafters, extras, strict=True)
-    for make, target, drafter, more in parts:
+    parts = zip(targets(rng, shape), drafters, extras, strict=True)
+    for target, drafter, more in parts:
         more = more if head_width or kind == "vocabulary" else None
-        made.append(make(target, drafter, more, size, Pacer(costs) if paced else None, use_lookup))
+        made.append(
+            TreeProposer(target, drafter, more, size, Pacer(costs) if paced else None, use_lookup)
+        )
         made[-1].window = window
-    CPU.tune(made[1].frequent)
-    return made
+    made[1].frequent = CPU.backend.network(made[1].frequent)
+    return made[0], SearchInC(made[1])
 
 
 @pytest.mark.parametrize("kind", ["head", "lookup head", "vocabulary", "published", "lookup"])
@@ -140,7 +130,7 @@ def test_the_search_in_c_finds_the_nodes_that_python_does(kind, seed, lanes, mon
     torch.manual_seed(seed)
     torch.set_num_threads(rng.choice([1, 3]))
     in_python, in_c = proposers(rng, kind, paced=True)
-    sampler = Sampler(0.9 * (seed % 2))
+    sampler = Sampler(0.9 * (seed % 2) * (kind != "published"))  # its noise is Python's alone
     prompt = [rng.randrange(8) for _ in range(rng.randint(1, 40))]
     decoders = [Decoder(p.target, p, sampler, 128) for p in (in_python, in_c)]
     assert tokens(decoders[1], prompt, 12) == tokens(
@@ -153,7 +143,7 @@ def test_the_search_in_c_finds_the_nodes_that_python_does(kind, seed, lanes, mon
             next(decoder.generate(prompt, 2))
             decoder.proposer.worth_drafting(None)
             with monkeypatch.context() as patch, torch.inference_mode():
-                if decoder.proposer is in_c and not (kind == "published" and seed % 2):
+                if decoder.proposer is in_c:
                     patch.setattr(lookup.F, "pad", None)  # which the Python search calls
                 sys.setprofile(spy)
                 drafts.append(
@@ -194,60 +184,12 @@ def test_a_drafter_that_overflows_in_c_is_reported_and_harmless():
 
 @pytest.mark.parametrize("vocabulary", [1, 623, 625, 5000])
 def test_the_noise_is_torchs_bit_for_bit(vocabulary):
-    samplers = Sampler(0.7), noise.fused_sampler(Sampler(0.7))
-    logits, positions = torch.randn(4, vocabulary), torch.tensor([5, 6, 6, 7])
+    samplers = Sampler(0.7), SamplerInC.of(Sampler(0.7))
     for sampler in samplers:
-        sampler.allocate(3, vocabulary, logits)
+        sampler.allocate(3, vocabulary, torch.empty(0))
         sampler.start(2**40, 1, 5)
         sampler.draw_until(8)
-    assert samplers[1]._in_c() and samplers[0].noise.equal(samplers[1].noise)
-    twins = copy.deepcopy(samplers)
-    torch.testing.assert_close(*(sampler.perturb(logits, positions) for sampler in twins))
-
-
-@pytest.mark.parametrize("module", [fused, search, noise])
-def test_the_c_was_written_for_todays_python(module):
-    assert fused.fingerprint(*module.mirrored()) == module.WRITTEN_FOR
-
-
-def gelu(self, x):
-    gate, up = self.gate_up_proj(x).chunk(2, -1)
-    return self.down_proj(torch.nn.functional.gelu(gate) * up)
-
-
-EDITS = {
-    "class": lambda t, patch: patch.setattr(model.MLP, "forward", gelu),
-    "instance": lambda t, _: setattr(t.layers[1].mlp, "forward", lambda x: x),
-    "module": lambda t, _: setattr(t.layers[0], "mlp", torch.nn.Tanh()),
-    "fewer": lambda t, _: setattr(t, "layers", t.layers[:1]),
-    "method": lambda t, patch: patch.setattr(model.Rotary, "__call__", lambda _, x: x),
-    "hook": lambda t, _: t.layers[1].mlp.down_proj.register_forward_hook(lambda *a: -a[2]),
-    "pre-hook": lambda t, _: t.layers[0].mlp.register_forward_pre_hook(lambda _, x: -x[0]),
-    "weight": lambda t, _: setattr(
-        t.layers[0].mlp.down_proj,
-        "weight",
-        torch.nn.Parameter(torch.ones(t.config.width, t.config.mlp_width), False),
-    ),
-}
-FOLLOWED = {
-    "gain": lambda t, _: t.layers[0].input_layernorm.weight.mul_(2),
-    "data": lambda t, _: setattr(
-        t.layers[0].input_layernorm.weight, "data", -torch.ones(t.config.width)
-    ),
-    "eps": lambda t, _: setattr(t.layers[1].input_layernorm, "eps", 3.0),
-}
-
-
-@pytest.mark.parametrize("edit", [*EDITS, *FOLLOWED])
-def test_an_edit_after_loading_is_what_runs(edit, monkeypatch, capsys):
-    pair = targets(random.Random(3))
-    before = forward(pair[1], [1, 2, 3])[0]
-    for target in pair:
-        (EDITS | FOLLOWED)[edit](target, monkeypatch)
-    expected, found, _ = (forward(target, [1, 2, 3])[0] for target in (*pair, pair[1]))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert not found.allclose(before, atol=1e-3)
-    assert capsys.readouterr().err.count("layers run in Python") == (edit in EDITS)
+    assert samplers[0].noise.equal(samplers[1].noise)
 
 
 def test_other_numbers_at_load_make_it_step_aside(monkeypatch, capsys):
@@ -257,11 +199,10 @@ def test_other_numbers_at_load_make_it_step_aside(monkeypatch, capsys):
 
 
 def test_an_edited_search_is_what_runs(monkeypatch, capsys):
-    proposer, calls, mix = proposers(random.Random(5), "lookup", False)[1], [], lookup.mix
-    decoder = Decoder(proposer.target, proposer)
+    target, calls, mix = targets(random.Random(5))[1], [], lookup.mix
     monkeypatch.setattr(lookup, "mix", lambda *a: calls.append(1) or mix(*a))
-    tokens(decoder, [1, 2, 1], 4)
-    assert calls and "search for drafts runs in Python" in capsys.readouterr().err
+    tokens(Decoder(target, CPU.backend.search(TreeProposer(target, None), Sampler())), [1, 2, 1], 4)
+    assert calls and "mix in beyond/lookup.py has been replaced" in capsys.readouterr().err
 
 
 def test_c_never_sees_a_shape_that_it_does_not_expect():
@@ -286,11 +227,15 @@ def test_c_never_sees_a_shape_that_it_does_not_expect():
             target(text, *arguments)
 
 
-def test_a_copy_has_its_own_weights():
-    plain, target = targets(random.Random(7))
-    twin = copy.deepcopy(target)
-    target.layers[0].mlp.down_proj.packed.zero_()
-    torch.testing.assert_close(forward(twin, [1, 2]), forward(plain, [1, 2]), atol=1e-4, rtol=0)
+def test_a_network_in_c_lends_out_no_layers_and_changes_no_module():
+    plain = targets(random.Random(7))[0]
+    before = [*plain.modules()], copy.deepcopy(plain.state_dict())
+    assert type(network := CPU.backend.network(plain)) is TargetInC
+    assert before[0] == [*plain.modules()]
+    torch.testing.assert_close(CPU.backend.unpack(network).state_dict(), before[1], atol=0, rtol=0)
+    for name in ("layers", "parameters", "register_forward_hook"):
+        with pytest.raises(AttributeError, match="model.target"):
+            getattr(network, name)
 
 
 def test_the_library_is_compiled_once_and_again_if_damaged(monkeypatch):
@@ -357,21 +302,3 @@ print(torch.get_num_threads(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
     out = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=environment)
     threads, sleeps = map(int, out.split())
     assert threads == 2 and sleeps > 100
-
-
-def test_a_proposers_settings_and_own_methods_are_followed():
-    pair = proposers(random.Random(8), "lookup head", paced=False)
-    decoders = [Decoder(proposer.target, proposer) for proposer in pair]
-    for edit in (
-        lambda p: None,
-        lambda p: p.head.gate.mul_(-30),
-        lambda p: setattr(p, "use_lookup", False),
-        lambda p: setattr(p, "head", None),
-        lambda p: setattr(p.drafter.hidden_norm.weight, "data", -p.drafter.hidden_norm.weight),
-        lambda p: setattr(p.drafter, "fuse", lambda f: [f[:, :, 0]] * p.drafter.config.layers),
-    ):
-        for proposer in pair:
-            edit(proposer)
-        theirs, ours = (list(decoder.generate([1, 2, 3, 1, 2], 3)) for decoder in decoders)
-        assert ours[1].draft[:3] == theirs[1].draft[:3]
-        torch.testing.assert_close(*(p.cache.store[..., :5, :] for p in pair), atol=1e-4, rtol=0)

@@ -162,7 +162,7 @@ def test_a_long_run_trains_on_new_lots_and_goes_on_without_them(cli, monkeypatch
     assert len(list(Path("whole-data").glob("lot-*"))) == 1 and "lot 3" not in whole.err
 
     with monkeypatch.context() as patch:
-        at_step(patch, 6, lambda run: setattr(run, "signal", 2))
+        at_step(patch, 6, lambda run: run.signals.append(2))
         cli("train", *flags, "--out", "stopped", ok=False)
     shutil.copytree("stopped", "checkpoint")
     shutil.rmtree("out/data")
@@ -178,7 +178,7 @@ def test_a_long_run_trains_on_new_lots_and_goes_on_without_them(cli, monkeypatch
 
 def test_an_hour_is_a_long_run_whose_clock_sizes_its_lots(cli, monkeypatch):
     monkeypatch.setattr(Source, "batch_size", lambda self, start, taps: 8 * (start < 16))
-    at_step(monkeypatch, 33, lambda run: setattr(run, "signal", 2))
+    at_step(monkeypatch, 33, lambda run: run.signals.append(2))
     flags = (*TINY[:2], *TINY[4:], "--minutes", 60)
     assert "lot 1 has" in cli("train", *flags, ok=False).err
     assert read_json(Path("out/dflare/training.json"))["flags"]["passes"] == 8

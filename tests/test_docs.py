@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, json_lines
+from helpers import FOLDERS, ROOT, json_lines
 
 from ablate import AblateFlags
 from lab import tables
@@ -18,7 +18,6 @@ from lab.figures import FigureFlags
 from lab.gpu_check import CheckFlags
 from lab.race import CompareFlags
 from support.flags import BenchFlags, SampleFlags, TrainFlags, parse
-from support.package import ROOMS
 
 PAGES = {
     path: path.read_text(encoding="utf-8")
@@ -26,11 +25,11 @@ PAGES = {
 }
 TEXT = "\n".join(PAGES.values()).replace("\\\n", " ")
 FLAGS = {"train": TrainFlags, "sample": SampleFlags, "bench": BenchFlags, "gpu_check": CheckFlags}
-FLAGS |= {"ablate": AblateFlags, "figures": FigureFlags, "compare": CompareFlags}
+FLAGS |= {"ablate": AblateFlags, "figures": FigureFlags, "race": CompareFlags}
 
 
 def test_every_command_parses():
-    before = r"python |python -m baselines\.|nanodflash |node \d+ "
+    before = r"python |python -m lab\.|nanodflash |node \d+ "
     commands = re.findall(rf"(?:{before})({'|'.join(FLAGS)})(?:\.py)?\b([^`\n>;]*)", TEXT)
     assert {name for name, _ in commands} == FLAGS.keys()
     for name, arguments in commands:
@@ -80,10 +79,16 @@ def test_a_table_is_refilled_from_its_record():
 
 @pytest.mark.skipif(not shutil.which("sh"), reason="run.sh needs a shell")
 def test_run_sh_runs_the_chosen_commands_of_the_page_and_keeps_only_whole_records():
-    for folder in (".venv/bin", "docs/runs"):
+    for folder in (".venv/bin", "docs/runs", "lab"):
         Path(folder).mkdir(parents=True)
     shutil.copy(ROOT / "run.sh", ".")
-    for name in ("pyproject.toml", ".venv/installed-dev", "tables.py", "figures.py"):
+    for name in (
+        "pyproject.toml",
+        ".venv/installed-dev",
+        "lab/__init__.py",
+        "lab/tables.py",
+        "lab/figures.py",
+    ):
         Path(name).touch()
     Path(".venv/bin/python").symlink_to(sys.executable)
     blocks = {"Set-up": "x=1", "One": "echo $x > a.jsonl", "Two": "false > a.jsonl"}
@@ -102,10 +107,9 @@ def test_every_flag_in_the_text_exists():
     assert set(re.findall(r"`--(?:no-)?([\w-]+)", TEXT)) - known <= {"help"}
 
 
-def test_the_readme_has_the_map_of_the_rooms():
-    for room, names in ROOMS.items():
-        modules = ", ".join(name + "/" * (ROOT / name).is_dir() for name in names.split())
-        assert f"| {room} | {modules} |" in PAGES[ROOT / "README.md"]
+def test_the_readme_maps_every_folder_and_file_at_the_root():
+    names = [f"{name}/" for name in FOLDERS] + [path.name for path in ROOT.glob("*.py")]
+    assert not [name for name in names if f"[{name}]({name})" not in PAGES[ROOT / "README.md"]]
 
 
 def test_every_name_exists():

@@ -1,6 +1,5 @@
 """Ordinary files, folders and machines: nothing is misread, and each refusal names its cause."""
 
-import copy
 import csv
 import json
 import os
@@ -11,8 +10,6 @@ import signal
 import sys
 from pathlib import Path
 
-import huggingface_hub
-import job
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -29,12 +26,13 @@ from helpers import (
     json_lines,
     needs_gcc,
     same_tensors,
+    settled,
     tiny_target,
     tokens,
     weights,
 )
 from safetensors.torch import save_file
-from test_folders import CASE, EMBED, TURNS, add_adapter, answer, same_ids, same_logits, say, write
+from test_folders import CASE, EMBED, TURNS, add_adapter, answer, same_logits, say, write
 
 import drafter
 from beyond.trees import TreeProposer
@@ -43,7 +41,7 @@ from data import prepare
 from data.benchmarks import load_prompts
 from errors import UserError, run
 from formats.chat import Chat, Prompt
-from formats.checkpoint import load_drafter_, read_origin
+from formats.checkpoint import load_drafter, read_origin
 from formats.configs import read_target_config, recommended
 from formats.hub import DEFAULT_TARGET, find_folder
 from formats.locate import find_drafter
@@ -181,7 +179,7 @@ def eagle(change=lambda tensors: tensors, **config):
     stored |= {"d2t": torch.zeros(512).long(), "t2d": torch.ones(512) > 0}
     save_file(change(stored), "eagle/model.safetensors")
     edit_json(Path("eagle/config.json"), **{"draft_vocab_size": 512, "nanodflash": None} | config)
-    return load_drafter_(Path("eagle"), read_target_config(REFERENCE / "target"), CPU)[0]
+    return load_drafter(Path("eagle"), read_target_config(REFERENCE / "target"), CPU)
 
 
 def test_eagle3_as_its_trainers_publish_it(cli):
@@ -235,23 +233,21 @@ def test_a_whole_folder_is_never_called_damaged():
         assert not re.search("(?i)restore|damaged", str(refusal.value))
 
 
-def test_an_adapter_beside_its_merged_weights_is_applied_once(target, capsys):
+def test_an_adapter_beside_its_merged_weights_is_applied_once(target):
     merged = add_adapter(target, Path("both"))
     shutil.copytree(merged, "both", dirs_exist_ok=True)
     same_logits("both", merged)
-    shutil.copytree(target, "both", dirs_exist_ok=True)  # now the true base's, which is gone
     edit_json(Path("both/adapter_config.json"), base_model_name_or_path="/gone")
-    assert "warning" not in capsys.readouterr().err
-    same_logits("both", merged)
-    assert capsys.readouterr().err.count("move adapter_config.json away") == 1
+    with pytest.raises(UserError, match="/gone.*move adapter_config.json away"):
+        find_folder("both")
 
 
-def test_an_adapter_beside_a_base_that_was_resized(target, capsys):
-    merged = add_adapter(target, Path("both"))
+def test_an_adapter_beside_a_base_that_was_resized(target):
+    add_adapter(target, Path("both"))
     shutil.copytree(target, "both", dirs_exist_ok=True)
     edit_json(target / "config.json", vocab_size=500)
-    same_logits("both", merged)
-    assert "another size" in capsys.readouterr().err
+    with pytest.raises(UserError, match="another size"):
+        find_folder("both")
 
 
 def test_an_adapter_needs_no_right_to_make_links(target, monkeypatch):
@@ -291,54 +287,6 @@ def test_an_adapters_errors_name_the_users_files(cli, target, message):
         and "cache" not in err
         and "train" not in err.replace("pretrain", "")
     )
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """A stand-in for the hub's client, with the folders hub/NAME/REVISION. Lists its calls."""
-    calls = []
-
-    def download(name, allow_patterns, revision="main", **_):
-        calls.append(name)
-        source, snapshot = (Path(root, name, revision) for root in ("hub", "snapshots"))
-        for path in (path for pattern in allow_patterns for path in source.glob(pattern)):
-            (copy := snapshot / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, copy)
-        return str(snapshot)
-
-    def cached(name, file, revision="main"):
-        return str(path) if (path := Path("snapshots", name, revision, file)).exists() else None
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
-    return calls
-
-
-def test_an_adapter_on_the_hub_with_a_revision_odd_shards_and_named_templates(target, hub):
-    Path("hub/org/lora").mkdir(parents=True)
-    where, named = (
-        Path("hub/org/lora/main"),
-        {"base_model_name_or_path": "org/base", "revision": "v1"},
-    )
-    merged, base = (
-        add_adapter(target, where, **named),
-        shutil.copytree(target, Path("hub/org/base/v1")),
-    )
-    (base / "generation_config.json").unlink()
-    (base / "model.safetensors").rename(base / "part[1].safetensors")
-    write(
-        base / "model.safetensors.index.json",
-        {"weight_map": dict.fromkeys(weights(target), "part[1].safetensors")},
-    )
-    for folder in (base, target):
-        (folder / "additional_chat_templates").mkdir()
-        write(folder / "additional_chat_templates/tool_use.jinja", "{{ tools | tojson }}" + TURNS)
-    same_logits("org/lora", merged)
-    prompt = Prompt(TALK, tools=[{"name": "f"}])
-    same_ids(target, prompt, TALK, tools=prompt.tools)
-    same_ids(target, Prompt(TALK), TALK)
-    assert Chat(find_folder("org/lora")).encode(prompt) == Chat(target).encode(prompt)
-    assert hub == ["org/lora"] * 2 + ["org/base"] * 2
 
 
 def test_a_window_that_no_layer_has_and_a_value_head(cli, target):
@@ -403,10 +351,10 @@ def test_a_recommendation_has_transformers_top_k(target):
 def test_on_a_mac_the_default_is_the_cpu_with_its_recipe_and_its_c(smol, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    job.find_target(plan := job.Plan(parse(TrainFlags, None, [])))
-    assert plan.runtime.packs and (plan.flags.layers, plan.flags.batch) == (1, 8)
-    target = load(drafter="none").target
-    assert target.fused.usable(target) and Runtime.choose("mps").device.type == "mps"
+    flags, runtime = settled(parse(TrainFlags, None, []))
+    assert runtime.packs and (flags.layers, flags.batch) == (1, 8)
+    assert type(load(drafter="none").network()).__name__ == "TargetInC"
+    assert Runtime.choose("mps").device.type == "mps"
 
 
 @pytest.mark.parametrize(
@@ -415,7 +363,7 @@ def test_on_a_mac_the_default_is_the_cpu_with_its_recipe_and_its_c(smol, monkeyp
         (lambda patch: patch.setattr(sys, "platform", "win32"), "for Linux and macOS"),
         (lambda patch: patch.setenv("CC", "no-such-compiler"), "no C compiler"),
         (lambda patch: patch.setenv("CC", "cc -include nothing.h"), "does not compile.*nothing.h"),
-        (lambda patch: patch.setattr(kernel, "_run_on_threads", lambda: patch.missing), "OpenMP"),
+        (lambda patch: patch.setattr(kernel, "openmp", lambda: patch.missing), "OpenMP"),
     ],
 )
 @needs_gcc
@@ -459,12 +407,8 @@ def test_a_write_through_data_never_meets_an_old_cache(tune, monkeypatch):
 def test_what_a_loaded_model_cannot_do_names_its_cause(monkeypatch):
     monkeypatch.setattr(packing, "SMALLEST", 0)
     model = tiny()
-    for strict in (True, False):
-        with pytest.raises(UserError, match="tune=False"):
-            model.target.load_state_dict(model.target.state_dict(), strict)
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(model)
-    assert copy.copy(model.setup.chat).template is model.setup.chat.template
     for name, value in [
         *(("stop", x) for x in (5, [5], "\ud800", b"a")),
         ("repetition_penalty", 1e-39),
@@ -482,14 +426,13 @@ def test_what_a_loaded_model_cannot_do_names_its_cause(monkeypatch):
 @needs_gcc
 def test_the_note_about_leaving_the_c_comes_once(cli, monkeypatch, capsys):
     monkeypatch.setattr(packing, "SMALLEST", 5000)  # the drafter's k_proj is smaller
-    monkeypatch.setattr("beyond.engine.SMALLEST", 5000)
     model = tiny()
     for temperature in (0, 0.5, 1):
         model.generate("Hi", temperature=temperature)
     assert capsys.readouterr().err.count("in Python") == 1
     monkeypatch.setattr(packing, "SMALLEST", 0)
     monkeypatch.setattr(drafter, "sees", lambda *a, sees=drafter.sees: sees(*a))
-    assert cli("train", *TINY, "--steps", 4).err.count("in Python") == 1
+    assert cli("train", *TINY, "--steps", 4).err.count("has been replaced") == 1
 
 
 def test_nan_that_the_text_never_uses_stops_nothing():
@@ -516,7 +459,7 @@ def zero_the_end(path):
 def test_a_damaged_lot_says_what_to_delete(cli, monkeypatch, pattern, damage):
     flags = (*TINY, "--length", 128, "--samples", 4, "--passes", 2, "--steps", 4, "--exam", 0)
     with monkeypatch.context() as patch:
-        at_step(patch, 2, lambda run: setattr(run, "signal", signal.SIGTERM))
+        at_step(patch, 2, lambda run: run.signals.append(signal.SIGTERM))
         cli("train", *flags, ok=False)
     (lot,) = Path("out/data").glob("lot-*")
     for path in lot.glob(pattern):
@@ -543,7 +486,7 @@ def test_the_data_bar_moves_within_a_batch(cli, monkeypatch):
         prepare.tqdm, "update", lambda bar, n: bar.desc == "data" and shown.append(n)
     )
     cli("train", *TINY, "--steps", 0, "--exam", 0)
-    assert len({*shown}) > 9 and shown == sorted(shown) and shown[-1] == pytest.approx(100)
+    assert len({*shown}) > 9 and shown == sorted(shown) and shown[-1] == pytest.approx(1)
 
 
 @pytest.mark.parametrize("flags", [(), ("--drafter", "dflash")])

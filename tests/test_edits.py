@@ -1,7 +1,6 @@
 """An edit either runs, or cannot matter: with the C at hand, all is as it is with `tune=False`."""
 # ruff: noqa: E501
 
-import copy
 import functools
 import importlib
 import inspect
@@ -15,13 +14,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import REFERENCE, ROOT, needs_gcc, recorded, reference, tiny_extras
+from helpers import (
+    MODULES,
+    REFERENCE,
+    ROOT,
+    copy_source,
+    needs_gcc,
+    recorded,
+    reference,
+    tiny_extras,
+)
 
-from cpu import packing
 from formats.checkpoint import Origin, drafter_files
 from formats.hub import BUNDLED
 from support.files import write_files
-from support.package import _MODULES
 
 pytestmark = needs_gcc
 PROMPT = recorded()[0]["prompt_ids"]
@@ -29,15 +35,13 @@ EAGLE = ROOT / "tests/released/e1ab0c2/run/eagle3"
 
 
 def ours():
-    return [name for name in sys.modules if name.split(".")[0] in _MODULES]
+    return [name for name in sys.modules if name.split(".")[0] in MODULES]
 
 
 @pytest.fixture(scope="session")
 def clone(tmp_path_factory):
     """A copy of the source, and the reference drafter with every extension."""
-    root = tmp_path_factory.mktemp("clone")
-    for path in (path for name in _MODULES for p in (f"{name}.*", name) for path in ROOT.glob(p)):
-        (shutil.copytree if path.is_dir() else shutil.copy)(path, root / path.name)
+    root = copy_source(tmp_path_factory.mktemp("clone"))
     torch.manual_seed(0)
     extras = tiny_extras(drafter := reference("dflare")[1])
     extras.head.down.weight.mul_(0.2)
@@ -48,7 +52,6 @@ def clone(tmp_path_factory):
 @pytest.fixture
 def imported(clone, monkeypatch):
     """Imports the copy afresh, with one piece of a file replaced, or with more at its end."""
-    packing.works(packing.Half)  # it names an operator in torch, which only one copy may do
     for name in ours():
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.syspath_prepend(clone)
@@ -67,8 +70,9 @@ def imported(clone, monkeypatch):
             assert not old or source.count(old) == 1
             touched.append(file)
             rewrite(file, source.replace(old, new) if old else source + new)
-        importlib.import_module("sample")
-        code = SimpleNamespace(**{name: sys.modules[name] for name in ours()})
+        for name in ("sample", "cpu.backend", "beyond.engine"):
+            importlib.import_module(name)
+        code = SimpleNamespace(**{name.rpartition(".")[2]: sys.modules[name] for name in ours()})
         code.packing.SMALLEST = 0
         costs = code.pace.Costs(0.02, 0.002, {n: 1 + n / 200 for n in range(1, 17)})
         code.engine.Engine.costs = lambda *_: costs
@@ -95,10 +99,8 @@ def notes(capsys):
 
 def in_c(model):
     proposer = model.decoder.proposer
-    found = {"target": model.target.fused.usable(model.target)}
-    found["drafter"] = proposer.drafter.fused.usable(proposer.drafter)
-    found["search"] = hasattr(proposer, "in_c") and proposer.in_c()
-    return {part for part, usable in found.items() if usable}
+    parts = {"target": model.decoder.target, "drafter": proposer.drafter, "search": proposer}
+    return {name for name, part in parts.items() if type(part).__name__.endswith("InC")}
 
 
 FILL_BLOCK = """    def fill_block(self, *arguments):
@@ -137,14 +139,14 @@ SOURCE_EDITS = {
     "drafter: injection": ("drafter.py", "return rotate(self.k_norm(k)), v", "return self.k_norm(k), v"),
     "drafter: block": ("drafter.py", "slots == 0, anchors", "slots >= 0, anchors"),
     "drafter: subclass": ("drafter.py", "", HEADS_AGAIN),
-    "search: added fill_block": ("trees.py", "    def noise_weight(", FILL_BLOCK),
+    "search: added fill_block": ("beyond/trees.py", "    def noise_weight(", FILL_BLOCK),
     "search: block_mask defined twice": ("speculative.py", "", MASK_AGAIN),
-    "search: another import": ("trees.py", "import torch.nn.functional as F", "from types import SimpleNamespace\nF = SimpleNamespace(linear=lambda h, w, b: h @ w.T * 3 + b)"),
-    "search: subclass": ("trees.py", "", SUBCLASS),
+    "search: another import": ("beyond/trees.py", "import torch.nn.functional as F", "from types import SimpleNamespace\nF = SimpleNamespace(linear=lambda h, w, b: h @ w.T * 3 + b)"),
+    "search: subclass": ("beyond/trees.py", "", SUBCLASS),
     "search: observe": ("speculative.py", "self.cache.write(layer, positions, k, v)", "self.cache.write(layer, positions, k, -v)"),
-    "search: lookup": ("lookup.py", "index_add_(1, columns, shares)", "index_add_(1, columns, shares * 0)"),
-    "search: head": ("extras.py", "hidden + self.down(", "hidden - 9 * self.down("),
-    "search: pacer": ("pace.py", "not scores[0].item() > self.least_score()", "True"),
+    "search: lookup": ("beyond/lookup.py", "index_add_(1, columns, shares)", "index_add_(1, columns, shares * 0)"),
+    "search: head": ("beyond/extras.py", "hidden + self.down(", "hidden - 9 * self.down("),
+    "search: pacer": ("beyond/pace.py", "not scores[0].item() > self.least_score()", "True"),
     "sampler: perturb": ("sampler.py", "alpha=self.temperature)", "alpha=-self.temperature)"),
     "sampler: uniform defined twice": ("sampler.py", "", "Sampler.uniform = lambda self, out, seed: out.fill_(0.5)\n"),
     "eagle: layer": ("baselines/eagle3.py", "x = states + self.self_attn", "x = -states + self.self_attn"),
@@ -205,18 +207,19 @@ REPLACEMENTS = {
     "target: method": lambda c, m: setattr(c.model.MLP, "forward", lambda _, x: x),
     "target: added method": lambda c, m: setattr(c.model.MLP, "__call__", lambda s, x: s.forward(x) * (x.shape[1] == 3)),
     "target: own method": lambda c, m: setattr(m.target.layers[1].mlp, "forward", lambda x: x),
-    "target: the cache's own method": lambda c, m: spoil_writes(m.decoder.cache),
     "drafter: function": lambda c, m: setattr(c.drafter, "sees", anchors_only),
     "drafter: code, as %autoreload does": lambda c, m: setattr(c.drafter.sees, "__code__", anchors_only.__code__),
-    "drafter: the copy's class": lambda c, m: setattr(type(m.decoder.proposer.drafter), "fuse", lambda d, f: [f[:, :, 0]] * d.config.layers),
+    "drafter: class": lambda c, m: setattr(type(m.drafter), "fuse", lambda d, f: [f[:, :, 0]] * d.config.layers),
+    "drafter: own method": lambda c, m: setattr(m.drafter, "fuse", lambda f: [f[:, :, 0]] * m.drafter.config.layers),
+    "target: accept": lambda c, m: setattr(c.speculative, "accept", lambda d, a, x: (torch.arange(len(x)), torch.tensor([1]))),
+    "target: hooked head": lambda c, m: m.target.lm_head.register_forward_hook(lambda *a: -a[2]),
+    "target: hooked table": lambda c, m: m.target.embed_tokens.register_forward_hook(lambda *a: -a[2]),
+    "target: pre-hook": lambda c, m: m.target.layers[0].mlp.register_forward_pre_hook(lambda _, x: -x[0]),
+    "target: module": lambda c, m: setattr(m.target.layers[0], "mlp", torch.nn.Tanh()),
+    "search: method": lambda c, m: replace(c.trees.TreeProposer, "fill_block", flipped),
     "drafter: hook": lambda c, m: m.drafter.layers[0].mlp.register_forward_hook(lambda *a: -a[2]),
     "search: class": lambda c, m: setattr(c.trees, "Candidates", rolled(c)),
     "search: imported name": lambda c, m: replace(c.speculative, "block_mask", lambda f: lambda at, S, B: f(at - 9, S, B)),
-    "search: own fill_block": lambda c, m: replace(m.decoder.proposer, "fill_block", flipped),
-    "search: the proposer's class": lambda c, m: replace(type(m.decoder.proposer), "fill_block", flipped),
-    "search: subclass": lambda c, m: subclassed(m.decoder.proposer),
-    "search: the pacer's own method": lambda c, m: setattr(m.decoder.proposer.pacer, "too_unlikely", lambda _: True),
-    "search: the cache's own method": lambda c, m: spoil_writes(m.decoder.proposer.cache),
     "sampler: perturb": lambda c, m: setattr(c.sampler.Sampler, "perturb", lambda _, x, at: -x),
     "sampler: uniform": lambda c, m: setattr(c.sampler.Sampler, "uniform", lambda _, x, s: x.fill_(0.5)),
 }  # fmt: skip
@@ -233,15 +236,15 @@ def test_a_replacement_after_loading_is_what_runs(name, imported, capsys):
         found.append(run(model, warmth))
         assert found[-1] == run(model, warmth) != before
         assert len(notes(capsys)) == tune
-        assert not tune or name.startswith("target") or model.target.fused.usable(model.target)
+        assert not tune or name.startswith("target") or "target" in in_c(model)
     assert found[0] == found[1]
 
 
 def test_a_replacement_is_seen_before_the_guard_is_imported_and_forgotten_once_undone(imported):
-    early = "import trees\nfrom speculative import Proposer\ntrees.TreeProposer.fill_block = "
-    early += "lambda *a: Proposer.fill_block(*a).flip(0)\nimport argparse"
+    early = "from beyond import trees\nfrom speculative import Proposer\ntrees.TreeProposer.fill_block = "
+    early += "lambda *a: Proposer.fill_block(*a).flip(0)\nfrom errors import UserError, deferred"
     before = run(imported().load())
-    code = imported("flags.py", "import argparse", early)  # sample.py's first import
+    code = imported("sample.py", "from errors import UserError, deferred", early)
     model = code.load()
     assert run(model) == run(code.load(tune=False)) != before
     del code.trees.TreeProposer.fill_block
@@ -255,13 +258,32 @@ def test_the_engine_takes_the_proposer_that_it_is_given(imported):
     assert run(code.load()) == run(code.load(tune=False)) != before
 
 
-def test_a_changed_decoder_is_kept_or_else_not_dropped_in_silence(imported, capsys):
-    before = run(model := (code := imported()).load())
-    replace(model.decoder.proposer, "fill_block", flipped)
-    copy.copy(code.trees.TreeProposer(model.target, None))  # leaves a record in the class
-    assert run(model) != before and "new decoder" not in capsys.readouterr().err
+BY_HAND = {
+    "own method": lambda d: replace(d.proposer, "fill_block", flipped),
+    "its class": lambda d: replace(type(d.proposer), "propose", lambda f: lambda *a: f(*a)),
+    "subclass": lambda d: subclassed(d.proposer),
+    "pacer": lambda d: setattr(d.proposer.pacer, "too_unlikely", lambda _: True),
+    "cache": lambda d: spoil_writes(d.cache),
+    "drafter's cache": lambda d: spoil_writes(d.proposer.cache),
+    "head": lambda d: setattr(d.proposer, "head", None),
+}
+
+
+@pytest.mark.parametrize("name", BY_HAND)
+def test_a_change_to_the_decoder_is_never_passed_by_in_silence(name, imported, capsys):
+    run(model := imported().load())
+    assert "warning" not in capsys.readouterr().err
+    BY_HAND[name](model.decoder)
+    run(model)
+    assert "Patch the class in its own file, or load with tune=False" in capsys.readouterr().err
+
+
+def test_with_no_tune_a_change_to_the_decoder_runs(imported, capsys):
+    before = run(model := imported().load(tune=False))
+    BY_HAND["own method"](model.decoder)
+    assert run(model) != before and "warning" not in capsys.readouterr().err
     run(model, 0.5)
-    assert "lacks your changes" in capsys.readouterr().err
+    assert "a new decoder lacks it" in capsys.readouterr().err
 
 
 HARMLESS = {
@@ -293,14 +315,14 @@ def test_the_compilers_first_error_is_shown(imported, capsys):
 
 @pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14"])
 def test_the_hashes_are_the_same_on_every_python(version):
-    from cpu import _guard
+    from support import release
 
     found = [*Path.home().glob(f".pyenv/versions/{version}.*/bin/python")]
     if not (python := next(iter(found), shutil.which(f"python{version}"))):
         pytest.skip(f"there is no Python {version}")
     program = "from __future__ import annotations\nimport ast, functools, hashlib, re, sys\n"
-    program += inspect.getsource(_guard._syntax) + inspect.getsource(_guard._hash)
-    program += "print(*(_hash(open(f, encoding='utf-8').read()) for f in sys.argv[1:]))"
-    files = [ROOT / name for name in _guard._HASHES]
+    program += inspect.getsource(release._syntax) + inspect.getsource(release.digest)
+    program += "print(*(digest(open(f, encoding='utf-8').read()) for f in sys.argv[1:]))"
+    files = [ROOT / name for name in release.hashes()]
     found = subprocess.check_output([python, "-c", program, *files], text=True).split()
-    assert found == list(_guard._HASHES.values())
+    assert found == list(release.hashes().values())

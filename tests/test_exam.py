@@ -12,6 +12,7 @@ import torch
 from helpers import (
     REFERENCE,
     ROOT,
+    copy_source,
     edit_json,
     json_lines,
     same_tensors,
@@ -22,16 +23,15 @@ from helpers import (
 from torch import nn
 
 import drafter
-from cpu import _guard
 from data.generate import compute_features
 from drafter import Drafter
 from lab import figures
 from sample import load
 from speculative import Proposer
+from support import release
 from support.files import read_json
 from support.measure import measure
 from trainer import exam as exams
-from trainer import runs
 from trainer.exam import replay
 
 TEXTS = (ROOT / "data/exam.txt").read_text(encoding="utf-8").splitlines()
@@ -41,7 +41,7 @@ SHORT = ("--prompt", "Hi", "--max-new-tokens", 2, "--paper")
 
 @pytest.fixture
 def longer(monkeypatch):
-    monkeypatch.setattr(_exam, "TOKENS", 16)
+    monkeypatch.setattr(exams, "TOKENS", 16)
 
 
 def simulated(mean, seeds, hardness, seed_noise):
@@ -184,14 +184,12 @@ def test_a_run_remembers_its_code(cli, monkeypatch, git):
             ["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], cwd="clone", text=True
         )
 
-    for file in (*_guard._HASHES, "cpu/_guard.py"):
-        Path("clone", file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / file, Path("clone", file))
+    copy_source(Path("clone"))
     if git != "absent":
         run_git("init", "-q"), run_git("add", "."), run_git("commit", "-qm", "release")
     cli("train", *TINY, "--steps", 1, "--out", "base")
     with monkeypatch.context() as patch:
-        patch.setattr(_guard, "_ROOT", Path("clone"))
+        patch.setattr(release, "ROOT", Path("clone"))
         source = Path("clone/drafter.py").read_text(encoding="utf-8")
         Path("clone/drafter.py").write_text(
             source.replace("key < anchor", "key < anchor - 1"), encoding="utf-8"
@@ -223,7 +221,9 @@ def test_a_run_remembers_its_code(cli, monkeypatch, git):
 @pytest.mark.parametrize("file", ["model.py", "data/generate.py"])
 def test_code_that_writes_other_responses_shares_none(cli, monkeypatch, file):
     cli("train", *TINY, "--steps", 1, "--out", "base")
-    monkeypatch.setitem(_guard._HASHES, file, "another")
+    monkeypatch.setattr(release, "ROOT", copy_source(Path("clone")))
+    with open(Path("clone", file), "a", encoding="utf-8") as source:
+        source.write("EDITED = True\n")
     cli("train", *TINY, "--steps", 1, "--out", "mine")
     assert len([*Path("cache/exams").iterdir()]) == len([*Path("out/data").iterdir()]) == 2
 
@@ -234,7 +234,7 @@ def test_one_prompt_gives_no_verdict(cli):
 
 
 def test_the_released_hashes_are_those_of_todays_files():
-    assert runs._code()["edits"] == {}
+    assert release.edits() == {}
 
 
 def test_no_hidden_rule_decides_how_an_added_module_learns(cli, monkeypatch):

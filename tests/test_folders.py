@@ -5,7 +5,6 @@ import json
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -285,41 +284,6 @@ def test_a_huge_file_is_refused_unread():
         file.truncate(2**34)
     with pytest.raises(UserError, match="over the limit of .* bytes"):
         load_prompts("p.jsonl")
-
-
-@pytest.fixture
-def hub(target, monkeypatch):
-    """A stand-in for the hub's client. It has the reference target, and lists what is asked for."""
-    asked = []
-
-    def download(name, allow_patterns, **_):
-        asked.append([p.name for pattern in allow_patterns for p in target.glob(pattern)])
-        for file in asked[-1]:
-            shutil.copy(target / file, "snapshot")
-        return "snapshot"
-
-    def cached(name, file):
-        return f"snapshot/{file}" if Path("snapshot", file).exists() else None
-
-    Path("snapshot").mkdir()
-    write(target / "trainer_state.json", {})
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
-    return asked
-
-
-def test_the_hub_is_asked_only_for_what_we_read_and_only_once(cli, hub):
-    assert answer(cli, "org/model") == answer(cli, "org/model") == CASE["token_ids"][:12]
-    assert len(hub) == 2 and "trainer_state.json" not in sum(hub, [])
-    Path("snapshot/model.safetensors").unlink()  # as after an interrupted download
-    assert find_folder("org/model").joinpath("model.safetensors").exists()
-
-
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(target, hub):
-    edit_json(target / "config.json", model_type="vit")
-    with pytest.raises(UserError, match="vit"):
-        find_folder("org/model")
-    assert "model.safetensors" not in sum(hub, [])
 
 
 def test_a_causal_head_is_refused(cli, folder):

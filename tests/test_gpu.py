@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,6 @@ import weakref
 from dataclasses import replace
 from pathlib import Path
 
-import job
 import pytest
 import torch
 import torchgen
@@ -35,12 +35,12 @@ import model
 from beyond.engine import Engine
 from beyond.extras import Extras
 from beyond.pace import Costs
-from cpu.layers import FusedTarget
+from cpu.layers import TargetInC
 from data.batches import Batch
 from data.generate import batch_features
 from drafter import Drafter, DrafterConfig, spread_taps
 from errors import UserError
-from formats.checkpoint import load_drafter
+from formats.checkpoint import load_drafter, load_extras
 from formats.hub import BUNDLED
 from lab import gpu_check
 from model import Target, TargetConfig
@@ -79,7 +79,7 @@ def default_round(monkeypatch):
     monkeypatch.setattr("beyond.engine.remembered", lambda *_: costs)
     with torch.device("meta"):
         target = Target(SMOL).requires_grad_(False)
-    drafter, extras = (module.to("meta") for module in load_drafter(BUNDLED, SMOL, CPU))
+    drafter, extras = (read(BUNDLED, SMOL, CPU).to("meta") for read in (load_drafter, load_extras))
     return Engine(META, target, drafter, extras, Sampler(), 256).default()
 
 
@@ -122,7 +122,7 @@ def test_no_operation_is_one_that_mps_lacks():
     target = tiny_target(dtype=torch.float32).to("meta")
     drafter, keys = tiny_drafter(target), torch.arange(32, device="meta")
     engine = Engine(META, target, drafter, tiny_extras(drafter), Sampler(0.7, 5, 0.9, 0.1, 1.2), 32)
-    loss = DraftLoss(target, drafter, engine.extras, True)
+    loss = DraftLoss(target, drafter, engine.extras)
     ids = torch.zeros(2, 9, dtype=torch.long, device="meta")
     with OnMPS() as operations:
         for decoder in (
@@ -180,7 +180,7 @@ def test_the_default_recipe_fits_its_card(config, gb, given, monkeypatch):
             "train.block_attention", lambda *_: lambda *x: attend(*x, enable_gqa=True)
         )
     free = (gb - 0.7) * 1e9  # CUDA itself takes some
-    room = free - 2 * recipe._parameters(config)
+    room = free - 2 * recipe.parameters(config)
     flags = with_defaults(TrainFlags(drafter="dflare", **given), config, True, 1, room)
     shape = {name: getattr(config, name) for name in vars(gpu_check.QWEN3_4B)}
     shape |= {"layers": flags.layers, "block": flags.block, "taps": spread_taps(config.layers, 9)}
@@ -192,7 +192,7 @@ def test_the_default_recipe_fits_its_card(config, gb, given, monkeypatch):
         torch.set_default_dtype(torch.float32)
         scored = [] if given else [torch.arange(n := flags.vocabulary + 4096), torch.zeros(n)]
         extras = Extras(drafting) if given else Extras(drafting, scored[0], flags.head_width, True)
-        loss = DraftLoss(target, Drafter(drafting), extras, True)
+        loss = DraftLoss(target, Drafter(drafting), extras)
         state = [torch.zeros_like(p) for p in loss.parameters() for _ in range(1 + flags.paper)]
         ids, anchors = torch.zeros(b, S).long(), torch.zeros(b, flags.anchors).long()
         for _ in range(2):  # the second part of a batch meets the first one's gradients
@@ -200,17 +200,21 @@ def test_the_default_recipe_fits_its_card(config, gb, given, monkeypatch):
             with torch.autocast("cpu", torch.bfloat16):
                 total = loss(batch, torch.zeros(()))[0]
             total.backward()
-    counted = memory.peak - 2 * recipe._parameters(target.config)
+    counted = memory.peak - 2 * recipe.parameters(target.config)
     assert state and counted < room and flags.layers >= 2
     assert recipe._training_bytes(flags, config) == pytest.approx(counted, rel=0.25)
 
 
-def test_a_run_that_cannot_fit_fails_before_any_data_and_names_the_flags(cli, monkeypatch):
-    def full(*_):
+def test_a_run_that_cannot_fit_fails_before_any_data_and_names_the_flags(monkeypatch):
+    def full(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(DraftLoss, "forward", full)
-    line = cli("train", *TINY, "--minutes", 5, ok=False).err.splitlines()[-1]
+    monkeypatch.setattr("trainer.scale.loss_and_hits", full)
+    monkeypatch.setattr(sys, "argv", ["train.py", *map(str, TINY), "--minutes=5", "--device=cpu"])
+    monkeypatch.setattr("support.flags.parse_early", lambda *_: None)
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_path(str(ROOT / "train.py"), run_name="__main__")
+    line = stop.value.code
     assert all(flag in line for flag in ("--micro-batch", "--anchors", "--layers", "--dtype"))
     assert not Path("out/data").exists()
 
@@ -218,7 +222,7 @@ def test_a_run_that_cannot_fit_fails_before_any_data_and_names_the_flags(cli, mo
 def test_the_gpus_recipe_learns_with_one_target_pass_a_part(cli, monkeypatch):
     passes = []
     monkeypatch.setattr(
-        job, "with_defaults", lambda f, c, _, *more: with_defaults(f, c, True, *more)
+        recipe, "with_defaults", lambda f, c, _, *more: with_defaults(f, c, True, *more)
     )
     monkeypatch.setattr(
         "data.batches.batch_features", lambda *a: passes.append(len(a[1])) or batch_features(*a)
@@ -263,10 +267,10 @@ def test_the_gpus_recipe_learns_with_one_target_pass_a_part(cli, monkeypatch):
 def test_a_gpus_vocabulary_and_block_suit_the_target():
     for config in (SMOL, SMOL_LARGE, QWEN):
         flags = with_defaults(TrainFlags(drafter="dflare"), config, True, 1)
-        assert (flags.block - 1) * flags.vocabulary * config.width <= recipe._parameters(config) / 4
+        assert (flags.block - 1) * flags.vocabulary * config.width <= recipe.parameters(config) / 4
     with torch.device("meta"):
         counted = sum(p.numel() for p in Target(QWEN).parameters())
-    assert recipe._parameters(QWEN) == pytest.approx(counted, rel=1e-3)
+    assert recipe.parameters(QWEN) == pytest.approx(counted, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -286,7 +290,6 @@ def test_a_card_that_torch_cannot_drive_gives_way_to_the_cpu(monkeypatch, capsys
     }
     for name, value in facts.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    runtime._give_up_the_card.cache_clear()
     assert runtime.choose_device(None).type == ("cuda" if works else "cpu")
     assert ("no kernels for the Old" in capsys.readouterr().err) != works
     if not works:
@@ -303,10 +306,10 @@ def test_a_missing_triton_or_compiler_gets_one_line(monkeypatch):
 
 
 @needs_gcc
-def test_on_a_cpu_a_deep_target_goes_through_the_c_in_spite_of_compile(smol, monkeypatch, capsys):
-    monkeypatch.setenv("CXX", "no-such-compiler")  # which it does not need
+def test_on_a_cpu_a_target_goes_through_the_c_in_spite_of_compile(smol, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "cc")
     model = load(smol, "bundled", compile=True, device="cpu", tree_size=4)
-    assert type(model.target) is FusedTarget and model.target.fused.usable(model.target)
+    assert type(model.network()) is TargetInC
     assert capsys.readouterr().err.count("--compile") == 1
     found = [t for r in model.rounds([504, 1573, 314], max_new_tokens=6) for t in r.tokens]
     assert found == greedy(model.target, [504, 1573, 314], 6)

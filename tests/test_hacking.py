@@ -2,24 +2,22 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import REFERENCE, ROOT, json_lines
-
-from support.package import _MODULES
+from helpers import REFERENCE, ROOT, copy_source, json_lines
 
 PAGE = (ROOT / "docs/hacking.md").read_text(encoding="utf-8")
 # One process for it all, since each import of torch takes seconds.
 DRIVER = """
 import contextlib, functools, json, shlex, sys
-import ablate, bench, calibrate, held_out, sample, train
+import ablate, bench, sample, train
+from beyond import calibrate, held_out
 from trainer import exam as exams
 exams.PROMPTS, exams.TOKENS = 2, 3
-held_out.FINAL_TOKENS, calibrate.SECONDS, calibrate.FEWEST = 2, 0, 1
+held_out.TOKENS, calibrate.SECONDS, calibrate.FEWEST = 2, 0, 1
 target, drafter, examples, commands = json.loads(sys.argv[1])
 sample.load = functools.partial(sample.load, target=target, drafter=drafter, device="cpu")
 exec(examples)
@@ -47,9 +45,7 @@ def test_each_experiment_is_at_most_two_edits_and_fifteen_lines():
 def test_the_page_works(real, request):
     models = (REFERENCE / "target", REFERENCE / "dflare")
     models = (request.getfixturevalue("smol"), ROOT / "bundled") if real else models
-    for name in _MODULES:
-        for path in (*ROOT.glob(f"{name}.*"), *ROOT.glob(name)):
-            (shutil.copytree if path.is_dir() else shutil.copy)(path, path.name)
+    copy_source(Path())
     for diff in blocks("diff"):
         name, place = diff.split()[1].removeprefix("a/"), diff.splitlines(keepends=True)[-1][1:]
         assert Path(name).read_text(encoding="utf-8").count(place) == 1

@@ -1,6 +1,7 @@
-"""The rooms, the wheel and the editable install."""
+"""The tree, the lesson by itself, the wheel and the editable install."""
 
 import ast
+import json
 import os
 import shutil
 import subprocess
@@ -9,65 +10,53 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import HAS_COMPILER, REFERENCE, ROOT
+from helpers import HAS_COMPILER, MODULES, REFERENCE, ROOT, TINY, copy_source, recorded
 
-from support.package import _MODULES, ROOMS, __version__, _qualified
+from support.package import __version__
 
-
-def sources(name):
-    return [*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/*.py")]
-
-
-def imported(source):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            names = [node.module] if hasattr(node, "module") else [a.name for a in node.names]
-            yield from (name.split(".")[0] for name in names)
+# A module imports from its own row and those above. Further down, only inside a function.
+ROWS = "model drafter sampler speculative errors, support, formats, data, trainer, beyond, "
+ROWS = [row.split() for row in (ROWS + "baselines, cpu, train sample, lab bench ablate").split(",")]
 
 
-def test_every_module_is_in_one_room():
-    found = [p.stem for p in ROOT.glob("*.py")] + [
-        p.parent.name for p in ROOT.glob("*/__init__.py")
-    ]
-    assert sorted(found) == sorted([*_MODULES, "hatch_build"])
+def test_the_root_has_nine_modules_and_imports_point_up():
+    assert sorted(sum(ROWS, [])) == sorted(MODULES) and len([*ROOT.glob("*.py")]) == 9
+    for depth, row in enumerate(ROWS, 1):
+        for path in (
+            p for name in row for p in (*ROOT.glob(f"{name}.py"), *ROOT.glob(f"{name}/*.py"))
+        ):
+            for node in ast.parse(path.read_bytes()).body:
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    top = getattr(node, "module", node.names[0].name).split(".")[0]
+                    assert top not in sum(ROWS[depth:], []), (path, top)
 
 
-def test_imports_point_up():
-    allowed = set()
-    for names in ROOMS.values():
-        allowed |= {*names.split()}
-        for path in (path for name in names.split() for path in sources(name)):
-            late = {"runtime", "sampler"} if path.name == "flags.py" else set()  # only when called
-            late |= {*_MODULES} if path.name == "compare.py" else set()  # a command
-            assert {*imported(path.read_text(encoding="utf-8"))} & {*_MODULES} <= allowed | late, (
-                path
-            )
+COUNTING = """
+import atexit, pathlib, runpy, sys
+def count():
+    files = {getattr(module, "__file__", None) or "" for module in [*sys.modules.values()]} | {script}
+    ours = [path for file in files if (path := pathlib.Path(file)).parent.is_relative_to(script.parent)]
+    print(sum(len(path.read_bytes().splitlines()) for path in ours))
+atexit.register(count)
+del sys.argv[0]
+sys.path.insert(0, str((script := pathlib.Path(sys.argv[0]).absolute()).parent))
+runpy.run_path(str(script), run_name="__main__")
+"""
 
 
-@pytest.mark.parametrize(
-    "source, name, value",
-    [
-        ("import model", "model.NAME", "model"),
-        ("import model as m  # τ", "m.NAME", "model"),
-        ("import os, model, data.store as s", "(os.name, model.NAME, s.NAME)[2]", "store"),
-        ("import data.store", "data.store.NAME", "store"),
-        ("import os, \\\n    model", "model.NAME", "model"),
-        ("from data import store", "store.NAME", "store"),
-        ("from  data.store import (\n    NAME as n,\n)", "n", "store"),
-        ("τ = 1; import model; from data.store import NAME", "NAME", "store"),
-        ("def f():\n\tif f: import model\n\treturn model", "f().NAME", "model"),
-        ("text = '''\nimport model\n'''", "text", "\nimport model\n"),
-    ],
-)
-def test_each_form_of_import_is_qualified(source, name, value):
-    Path("nanodflash/data").mkdir(parents=True)
-    for module in ("model", "data/store"):
-        Path(f"nanodflash/{module}.py").write_text(
-            f"NAME = {Path(module).name!r}", encoding="utf-8"
-        )
-    program = f"{_qualified(source)}\nassert {name} == {value!r}"
-    subprocess.run([sys.executable, "-S", "-c", program], check=True)
-    assert _qualified(source).count("\n") == source.count("\n")
+def test_the_lesson_stands_alone():
+    def run(script, *flags):
+        command = [sys.executable, "-c", COUNTING, f"lesson/{script}", "--no-tune", "--device=cpu"]
+        return subprocess.check_output([*command, *map(str, flags)], text=True).splitlines()
+
+    copy_source(Path("lesson"), without=("beyond", "baselines", "cpu", "lab"))
+    *report, lines = run("train.py", "--paper", *TINY, "--steps", 4)
+    assert "exam, with the papers' chain" in report[2] and 1000 < int(lines) <= 6600
+    case = recorded()[0]
+    answer, lines = run(
+        "sample.py", "--reference", "--json", "--prompt", case["prompt"], "--max-new-tokens", 12
+    )
+    assert json.loads(answer)["token_ids"] == case["token_ids"][:12] and 1000 < int(lines) <= 4600
 
 
 def install(kind, clone):
@@ -79,41 +68,38 @@ def install(kind, clone):
 
 
 KEEPS_THE_C = f"""
-import nanodflash.packing
-from nanodflash.cpu import fused, noise, search
-assert all(fused.fingerprint(*m.mirrored()) == m.WRITTEN_FOR for m in (fused, noise, search))
-nanodflash.packing.SMALLEST = 0
+import nanodflash.cpu.packing
+nanodflash.cpu.packing.SMALLEST = 0
 model = nanodflash.load({str(REFERENCE / "target")!r}, {str(REFERENCE / "dflare")!r}, device="cpu")
 assert model.generate("Hi", max_new_tokens=4, temperature=1)
-assert not {HAS_COMPILER} or model.decoder.proposer.in_c() and model.decoder.sampler._in_c()
+parts = model.decoder, model.decoder.proposer, model.decoder.sampler, model.network()
+assert not {HAS_COMPILER} or all(type(part).__name__.endswith("InC") for part in parts)
+assert not sys.modules.keys() & {MODULES}
 """
 
 
 def python(program):
     program += KEEPS_THE_C
-    environment = os.environ | {"PYTHONPATH": f"site{os.pathsep}{ROOT / 'tests/released'}"}
+    environment = os.environ | {"PYTHONPATH": "site"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 
 
-def test_the_wheel_keeps_the_promises_and_claims_no_bare_name():
+def test_the_wheel_keeps_the_c_and_claims_no_bare_name():
     install("wheel", ROOT)
     python(f"""
-import sys, nanodflash, record
+import sys, nanodflash
 assert nanodflash.__version__ == {__version__!r} and "torch" not in sys.modules
-assert not list(record.check("nanodflash."))
-assert nanodflash.load({str(REFERENCE / "target")!r}).generate("Hi", max_new_tokens=4)
-assert not sys.modules.keys() & {_MODULES}""")
+assert nanodflash.load({str(REFERENCE / "target")!r}).generate("Hi", max_new_tokens=4)""")
 
 
 def test_an_editable_install_follows_edits():
     shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*", "out", "tests", "bundled"))
     install("editable", "clone")
     with open("clone/data/store.py", "a", encoding="utf-8") as file:
-        file.write("import model\nEDITED = model.__name__\n")
+        file.write("import model, os, data.openings as o\nEDITED = model.__name__, o.__name__\n")
     python(f"""
 import sys
 from nanodflash import load
 from nanodflash.data.store import EDITED
-assert EDITED == "nanodflash.model"
-assert load({str(REFERENCE / "target")!r}).generate("Hi", max_new_tokens=4)
-assert not sys.modules.keys() & {_MODULES}""")
+assert EDITED == ("nanodflash.model", "nanodflash.data.openings")
+assert load({str(REFERENCE / "target")!r}).generate("Hi", max_new_tokens=4)""")

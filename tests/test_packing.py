@@ -1,6 +1,5 @@
 """Each packed kernel gives F.linear's answer, and whatever is missing is done without."""
 
-import math
 import random
 import sys
 import weakref
@@ -24,29 +23,29 @@ BITS = [torch.bfloat16, torch.float16, torch.float32]
 @pytest.mark.parametrize("bits, theirs", [*zip(BITS, (Half, Half, Single), strict=True)])
 def test_packing_changes_no_weight_and_falls_back(bits, theirs, monkeypatch):
     linear, x = torch.nn.Linear(256, 256).to(bits).float(), torch.randn(1, 3, 256)
-    packed, traceable = packing.pack(linear), packing.pack(linear, traceable=True)
+    packed, works = packing.pack(linear), packing.works
+    monkeypatch.setattr(packing, "works", lambda kind: kind is not Prefetching and works(kind))
+    torchs = packing.pack(linear)
     if HAS_COMPILER:  # whatever the probe says
         assert packed.packed.dtype == bits and packed.unpack().equal(linear.weight)
-    assert isinstance(traceable, theirs) or not X86
-    for layer in (packed, traceable):
+    assert isinstance(torchs, theirs) or not X86
+    for layer in (packed, torchs):
         torch.testing.assert_close(layer(x), linear(x), atol=1e-5, rtol=0)
     monkeypatch.setattr(packing, "works", lambda kind: False)
     assert packing.pack(linear) is linear
 
 
 @needs_gcc
-@pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_every_float16_is_widened_exactly_and_nothing_else_is_taken_for_one(lanes):
     every = torch.arange(-(2**15), 2**15).short().view(torch.float16)
     weight = every[every.isfinite(), None].float()
-    layer = kernel.Wide(weight, None, lanes)
+    layer = Prefetching(weight, None)
     assert layer.packed.dtype == torch.float16 and layer(torch.ones(1, 1)).equal(weight.T)
-    for value in (2**-25, 65505, math.inf):
-        assert kernel.Wide(torch.full((1, 1), float(value)), None).packed.dtype == torch.float32
+    for value in (2**-25 + 2**-40, 65505, 1e38):
+        assert Prefetching(torch.full((1, 1), float(value)), None).packed.dtype == torch.float32
 
 
 @needs_gcc
-@pytest.mark.parametrize("lanes", [4, 8, 16])
 @pytest.mark.parametrize("bits", BITS)
 def test_our_kernel_on_random_shapes_and_thread_counts(lanes, bits):
     rng = random.Random(lanes)
@@ -55,19 +54,20 @@ def test_our_kernel_on_random_shapes_and_thread_counts(lanes, bits):
         inputs, outputs = rng.randint(1, 200), rng.randint(1, 160)
         weight, bias = torch.randn(outputs, inputs).to(bits).float(), torch.randn(outputs)
         x = torch.randn(inputs, rows).T  # not contiguous
-        layer = (Prefetching if bits == torch.bfloat16 else kernel.Wide)(weight, bias, lanes)
+        layer = Prefetching(weight, bias)
+        assert layer.unpack().equal(weight)
         expected = F.linear(x.double(), weight.double(), bias.double()).float()
         torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=1e-5)
         assert layer(x[-1:]).equal(layer(x)[-1:])  # a row rounds the same alone as among others
 
 
-@pytest.mark.parametrize("kind", [packing.LeanNorm, pytest.param(kernel.Norm, marks=needs_gcc)])
+@needs_gcc
 @pytest.mark.parametrize("width", [1, 7, 64, 577])
-def test_a_quicker_norm_is_torchs(kind, width):
+def test_a_quicker_norm_is_torchs(width):
     norm = torch.nn.RMSNorm(width, 1e-5).requires_grad_(False)
     norm.weight.normal_()
     x = (torch.randn(2, width, 4) * torch.tensor([0, 1e-3, 1, 1e4])).mT  # not contiguous
-    torch.testing.assert_close(kind(norm)(x), norm(x))
+    torch.testing.assert_close(kernel.Norm(norm)(x), norm(x))
 
 
 def test_copies_in_huge_pages_keep_their_values(monkeypatch):
@@ -84,8 +84,6 @@ def test_our_kernel_takes_only_what_it_can_read():
     for x in (torch.ones(2, 7), torch.ones(2, 8).half(), torch.ones(2, 8, device="meta")):
         with pytest.raises(RuntimeError, match="float32 rows of 8"):
             layer(x)
-    assert Prefetching.fits(torch.ones(33, 8)) and not Prefetching.fits(torch.ones(33, 8) / 3)
-    assert not Prefetching.holds(torch.ones(33, 8))
 
 
 @pytest.mark.parametrize("compiler", ["false", "true", "no-such-compiler", "'"])
@@ -107,13 +105,13 @@ def test_a_packed_layer_gives_gradients_and_its_weights(bits):
     packed, x = packing.pack(linear), torch.randn(3, 256, requires_grad=True)
     found, expected = (torch.autograd.grad(f(x).square().sum(), x) for f in (packed, linear))
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(packed.state_dict(), linear.state_dict())
+    assert packed.weight.equal(linear.weight)
 
 
-@pytest.mark.parametrize("kind", [packing.LeanNorm, pytest.param(kernel.Norm, marks=needs_gcc)])
-def test_a_quicker_norm_gives_gradients_and_follows_its_weight(kind):
+@needs_gcc
+def test_a_quicker_norm_gives_gradients_and_follows_its_weight():
     norm, x = torch.nn.RMSNorm(7, 1e-5), torch.randn(3, 7, requires_grad=True)
-    quick = kind(norm)
+    quick = kernel.Norm(norm)
     norm.weight.data = torch.randn(7)
     found, expected = (torch.autograd.grad(f(x).sum(), (x, norm.weight)) for f in (quick, norm))
     torch.testing.assert_close(found, expected)
@@ -129,18 +127,17 @@ def test_a_subclass_or_a_hooked_layer_is_not_packed():
     layers = [Doubled(256, 256), torch.nn.Linear(256, 256), torch.nn.RMSNorm(256)]
     for layer in layers[1:]:
         layer.register_forward_hook(lambda _, x, y: -y)
-    CPU.tune(model := torch.nn.Sequential(*layers))
-    assert list(model) == layers
+    assert all(CPU.backend.network(layer) is layer for layer in layers)
 
 
 @pytest.mark.skipif(not (X86 or HAS_COMPILER), reason="nothing is packed here")
 def test_loading_never_holds_the_unpacked_model(smol, monkeypatch):
     unpacked, held, pack = [], [], packing.pack
 
-    def watched(linear, traceable):
+    def watched(linear):
         unpacked.append(weakref.ref(linear))
         held.append(sum(alive() is not None for alive in unpacked))
-        return pack(linear, traceable)
+        return pack(linear)
 
     monkeypatch.setattr(packing, "pack", watched)
     load_target(smol, CPU)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import SHARED
 
-from data import benchmarks, prompts
+from data import benchmarks, prompts, readers
 from data.benchmarks import Benchmark, load_prompts
 from errors import UserError
 from support.files import cache_folder
@@ -105,7 +105,7 @@ def test_a_key_can_be_named():
         pytest.param(
             "p.txt", "a" * (prompts.MAX_PROMPT + 1), "line 1: over the limit", id="prompt"
         ),
-        pytest.param("p.txt", "a" * (prompts.MAX_LINE + 1), "a line", id="line"),
+        pytest.param("p.txt", "a" * (readers.MAX_LINE + 1), "a line", id="line"),
     ],
 )
 def test_what_is_broken_is_named_by_file_and_line(name, content, message):

@@ -111,7 +111,7 @@ def test_gemmas_scale_reaches_all_but_a_speculators_drafter_and_its_cap_none():
     _, folder = made("gemma2", hidden_size=16, vocab_size=48)
     target, seen = load_target(folder, CPU), []
     for kind, scale in (("causal", 4), ("speculators", 1)):
-        drafter = load_drafter(HERE / kind, target.config, CPU)[0]
+        drafter = load_drafter(HERE / kind, target.config, CPU)
         drafter.layers[0].register_forward_pre_hook(lambda _, x: seen.append(x[0][0, 0]))
         measure(Engine(CPU, target, drafter, None, Sampler(), 8).paper().generate([1, 2], 2))
         assert (target.embed_tokens.weight * scale == seen[-1]).all(1).any()

@@ -1,8 +1,6 @@
-"""The two promises: programs written for a release still run, and what it stored still opens."""
+"""What each release stored still opens, and its seeded runs and samples are still the same."""
 
-import dataclasses
 import hashlib
-import importlib
 import json
 import re
 import shutil
@@ -10,19 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, TINY, json_lines, same_tensors, weights
-from released import record
+from helpers import ROOT, edit_json, json_lines, same_tensors, weights
 
-import ablate
-import train
 from formats.weights import stored_tensors
 from sample import load
-from support.flags import TrainFlags, parse
-from trainer.setup import Job, Plan
+from support.files import read_json
 
 RELEASED = ROOT / "tests/released"
 RESULTS = json.loads((RELEASED / "results.json").read_text(encoding="utf-8"))
-INTERFACES = [json.loads(path.read_text(encoding="utf-8")) for path in record.INTERFACES]
+THIRD = json.loads((RELEASED / "a0393a4/results.json").read_text(encoding="utf-8"))
 RUNS = json.loads((RELEASED / "e1ab0c2/results.json").read_text(encoding="utf-8"))
 
 
@@ -38,64 +32,6 @@ def assert_the_released_weights(folder):
         ("norm", state["model.drafter.norm.weight"][:8]),
     ):
         torch.testing.assert_close(found, torch.tensor(RESULTS["train"][name]), atol=1e-3, rtol=0)
-
-
-def test_every_name_and_argument_is_still_there():
-    assert list(record.check()) == []
-
-
-@pytest.mark.parametrize(
-    "changed", [lambda b, a=1: 0, lambda a: 0, lambda a, b=2: 0, lambda a, b=1, *, c: 0]
-)
-def test_a_changed_argument_is_noticed(changed):
-    promised = record.describe(lambda a, b=1: 0)
-    assert list(record.broken("f", promised, changed))
-    assert not list(record.broken("f", promised, lambda a, b=1, c=2: 0))
-
-
-def test_a_lost_attribute_is_noticed():
-    class Before:
-        def __init__(self):
-            self.decoder, self._engine = 1, 2
-
-    class Moved(Before):
-        pass
-
-    class After:
-        def __init__(self):
-            self._decoder = 1
-
-    promised = record.describe(Before)
-    assert list(record.broken("Model", promised, After)) == ["Model.decoder is gone"]
-    assert not list(record.broken("Model", promised, Moved))
-
-
-def test_the_root_gains_no_file():
-    modules = {f"{name}.py" for interface in INTERFACES for name in interface if "." not in name}
-    others = {"kernel.c", "run.sh", "pyproject.toml", "README.md", "LICENSE"}
-    assert {path.name for path in ROOT.glob("[!.]*") if path.is_file()} == modules | others
-
-
-@pytest.mark.parametrize(
-    "module, name, promised",
-    [
-        pytest.param(module, name, names[name], id=f"{module}.{name}")
-        for interface in INTERFACES
-        for module, names in interface.items()
-        for name in names
-        if name.endswith("Flags") and name != "Flags"
-    ],
-)
-def test_every_flag_is_still_taken(module, name, promised, capsys):
-    kind = getattr(importlib.import_module(module), name)
-    with pytest.raises(SystemExit):
-        parse(kind, None, ["--help"])
-    offered = re.findall(r"(?m)^  (--[\w-]+)", capsys.readouterr().out)
-    defaults = dataclasses.asdict(parse(kind, None, []))
-    for option, _, default in promised["arguments"]:
-        if option != "typed":  # the one field that is no flag
-            assert ("--no-" if default == "True" else "--") + option.replace("_", "-") in offered
-            assert repr(defaults[option]) == default
 
 
 @pytest.mark.parametrize("case", RESULTS["samples"], ids=lambda case: " ".join(case["flags"][1:-5]))
@@ -115,10 +51,8 @@ def test_the_benchmarks_keys_and_a_stored_ablation(cli, stored, monkeypatch):
     flags = ("--drafter", "out/dflare", "--methods", "paper", "--max-new-tokens", 4)
     for row in json_lines(cli("bench", *target, *flags).out):
         assert row.keys() >= {*RESULTS["keys"]["bench"]} and row["identical"] == 3
-    monkeypatch.setattr(ablate.Experiment, "train_and_replay", None)
-    flags = ("--rows", "dflash", "--seeds", 1, "--steps", 1, "--samples", 2, "--held-out", 1)
-    (row,) = json_lines(cli("ablate", *target, *flags).out)
-    assert row.keys() >= {*RESULTS["keys"]["ablate"]} and row["taus"] == [1.0]
+    (row,) = json_lines(cli("ablate", "--json", "--compare", "out/ablations").out)
+    assert (row["drafter"], row["tau"]) == ("dflash", 1.0)
 
 
 def test_a_stored_run_resumes_to_the_released_weights(cli, stored, reports):
@@ -146,7 +80,7 @@ def test_the_second_releases_runs_open_whole_and_resume(cli, folder, name):
     out = shutil.copytree(RELEASED / "e1ab0c2/run", Path("out")) / name
     model = load("reference/target", out, device="cpu", tree_size=4)
     assert model.generate("Hi", max_new_tokens=4)
-    found = stored_tensors(model.drafter, model.drafter.config)
+    found = stored_tensors(model.drafter)
     expected = {k: v.float() for k, v in weights(out).items() if k not in ("d2t", "t2d")}
     assert same_tensors(found, expected)
     if name != "eagle3":
@@ -167,28 +101,38 @@ def test_the_second_releases_runs_open_whole_and_resume(cli, folder, name):
         torch.testing.assert_close(found, RUNS[name]["weights"], atol=1e-3, rtol=0)
 
 
-def test_a_program_written_on_job_trains_what_train_py_does(cli, folder, monkeypatch):
-    job = Job(parse(TrainFlags, None, [*RESULTS["train"]["flags"], "--device", "cpu"]))
-    assert job.pretraining() is None
-    target = job.load_target()
-    drafter, extras, batches = job.prepare(target)
-    training = job.run(train.DraftLoss(target, drafter, extras))
-    train.fit(training, batches, job.runtime)
-    job.report(training)
-    assert_the_released_weights("out/dflare")
-    monkeypatch.setattr(Plan, "reads_lookup", lambda plan: False)  # the one difference
-    cli("train", *RESULTS["train"]["flags"], "--out", "main")
-    assert same_tensors(weights("out/dflare"), weights("main"))
+def first_numbers(run):
+    state = weights(run, "state.tensors")
+    return {k: v.flatten()[:4].tolist() for k, v in state.items() if k.startswith("model.")}
 
 
-def test_a_program_written_on_job_gets_a_head_of_two_inputs_from_a_warm_start(cli, folder):
-    cli("train", *TINY, "--steps", 3, "--out", "first")
-    flags = ["--init", "first", "--steps", "1", "--samples", "4", "--response-tokens", "8"]
-    job = Job(parse(TrainFlags, None, [*flags, "--device", "cpu"]))
-    target = job.load_target()
-    inputs = torch.randn(2, 5, target.config.width)
-    before = job.start[1].head(*inputs)
-    head = job.prepare(target)[1].head
-    (after := head(*inputs)).sum().backward()
-    torch.testing.assert_close(after, before)
-    assert all(p.grad.flatten(1).any(0).all() for p in head.parameters())
+@pytest.mark.parametrize("kind", THIRD)
+def test_seeded_training_gives_the_third_releases_weights(cli, folder, kind):
+    cli("train", *THIRD[kind]["flags"], "--out", "afresh")
+    torch.testing.assert_close(first_numbers("afresh"), THIRD[kind]["weights"], atol=1e-3, rtol=0)
+
+
+def test_the_third_releases_run_exams_and_ablations_open(cli, folder):
+    shutil.copytree(RELEASED / "a0393a4/run", "out")
+    err = cli("train", "--resume").err
+    assert "at step 3" in err and "warning" not in err and "written again" not in err
+    expected = THIRD["dflare"]["weights"]
+    torch.testing.assert_close(first_numbers("out/dflare"), expected, atol=1e-3, rtol=0)
+    results = [path.parent for path in Path("out/ablations").glob("*/result.json")]
+    finished = [Path("out/finished", kind) for kind in THIRD]
+    for names, runs, file in (
+        (finished, finished, "exam.json"),
+        (["out/ablations"], results, "result.json"),
+    ):
+        done = cli("ablate", "--json", "--compare", *names)
+        stored = (read_json(run / file) for run in runs)
+        taus = sorted(sum(x["tokens"]) / sum(x["rounds"]) for x in stored)
+        assert sorted(row["tau"] for row in json_lines(done.out)) == pytest.approx(taus)
+        assert "sits it now" not in done.err
+
+
+def test_an_edit_that_was_recorded_under_an_older_path_is_still_known(cli, folder):
+    shutil.copytree(RELEASED / "a0393a4/run", "out")
+    edit_json(Path("out/dflare/code.json"), edits={"extras.py": "0"})
+    short = ("--target", "reference/target", "--prompt", "Hi", "--max-new-tokens", 2)
+    assert "another beyond/extras.py" in cli("sample", "--drafter", "out/dflare", *short).err

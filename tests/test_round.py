@@ -3,35 +3,31 @@
 POSITIONS=100000 pytest tests/test_round.py -k real_positions   # the long form, in minutes
 """
 
-import contextvars
 import copy
 import math
 import os
 import pydoc_data.topics
 import random
 from dataclasses import replace
-from itertools import product
 
 import pytest
 import torch
-from cpu.noise import fused_sampler
 from helpers import CPU, needs_gcc
-from test_cpu import lanes, pack_everything, random_shape, targets  # noqa: F401
+from test_cpu import random_shape, targets
 
 import sample
-import speculative
 from baselines.small_model import SmallModel
 from beyond.engine import PROPOSERS, Engine
 from beyond.pace import Costs
 from beyond.trees import TreeProposer
 from cpu import kernel, packing
-from cpu.round import FusedDecoder
+from cpu.round import DecoderInC
 from model import Target, TargetConfig, causal
 from sampler import Sampler
 from speculative import BaseProposer, Decoder, Draft
 from support.measure import measure, tau
 
-pytestmark = needs_gcc
+pytestmark = [needs_gcc, pytest.mark.usefixtures("pack_everything")]
 SAMPLERS = (Sampler(), Sampler(0.8), Sampler(1.2, 5), Sampler(1, 0, 0.8), Sampler(1, 0, 1, 0.1))
 SAMPLERS += (Sampler(repetition_penalty=1.3), Sampler(0.8, repetition_penalty=1.3))
 
@@ -68,8 +64,8 @@ class RandomTrees(BaseProposer):
 
 
 def both(target, proposer=None, sampler=SAMPLERS[0]):
-    kinds = Decoder, FusedDecoder
-    return [kind(target, copy.deepcopy(proposer), fused_sampler(sampler), 99) for kind in kinds]
+    kinds = Decoder, CPU.backend.decoder
+    return [kind(target, copy.deepcopy(proposer), sampler, 99) for kind in kinds]
 
 
 def rounds(decoder, count=40):
@@ -82,26 +78,28 @@ def true_text(target, sampler=SAMPLERS[0]):
 
 
 @pytest.mark.parametrize("seed", range(len(SAMPLERS)))
-def test_rounds_on_random_shapes_are_decoders(seed, lanes, capsys):  # noqa: F811
+def test_rounds_on_random_shapes_are_decoders(seed, lanes, capsys):
     rng, sampler = random.Random(seed), SAMPLERS[seed]
     torch.set_num_threads(rng.choice([1, 3]))
     target = targets(rng)[1]
     theirs, ours = both(target, RandomTrees(true_text(target, sampler), seed), sampler)
     found = rounds(ours)
     assert found == rounds(theirs) and max(gained.drafted for gained in found) > 1
-    assert ours.in_c() == (sampler.repetition_penalty == 1) and not capsys.readouterr().err
+    assert (type(ours) is DecoderInC) == (
+        sampler.repetition_penalty == 1
+    ) and not capsys.readouterr().err
     known = range(ours.known)
     torch.testing.assert_close(*(d.cache.store[..., known, :] for d in (ours, theirs)))
     torch.testing.assert_close(*([d.proposer.seen[i] for i in known] for d in (ours, theirs)))
 
 
-def test_a_draft_that_is_no_tree_fares_as_it_does_in_decoder():
+def test_a_draft_that_is_no_tree_is_refused():
     def stray(tokens, parents):
         parents[-1] = len(parents) - 1
 
     target = targets(random.Random(0))[1]
-    theirs, ours = both(target, RandomTrees(true_text(target), 0, stray))
-    assert rounds(ours) == rounds(theirs)
+    with pytest.raises(ValueError, match="a parent before each node"):
+        rounds(both(target, RandomTrees(true_text(target), 0, stray))[1])
     for token in (-1, target.config.vocab_size):
         proposer = RandomTrees([0] * 99, 0, lambda tokens, _, t=token: tokens.__setitem__(-1, t))
         for decoder in both(target, proposer):
@@ -109,91 +107,17 @@ def test_a_draft_that_is_no_tree_fares_as_it_does_in_decoder():
                 rounds(decoder)
 
 
-def test_a_used_decoder_can_be_copied_and_given_other_cache_rows():
-    before = rounds(decoder := both(targets(random.Random(0))[1])[1])
-    twin = copy.deepcopy(decoder, {id(decoder.target): decoder.target})
-    decoder.cache.store.zero_()
-    assert rounds(twin) == before and twin.in_c() and not decoder.cache.store.any()
-    twin.cache.layers[:] = [(keys.clone(), values.clone()) for keys, values in twin.cache.layers]
-    assert rounds(twin) == before and twin.in_c() and twin.cache.layers[0][0].any()
-
-
-def accept_nothing(draft, ancestors, choices):
-    return torch.arange(len(choices)), torch.tensor([1])
-
-
-def flipped(target):
-    return torch.nn.Parameter(target.embed_tokens.weight.flip(0), requires_grad=False)
-
-
-EDITS = {
-    "accept": lambda d, patch: patch.setattr(speculative, "accept", accept_nothing),
-    "choose": lambda d, _: setattr(d, "choose", lambda hidden, _: hidden[:, :9].argmax(1)),
-    "sampler": lambda d, patch: patch.setattr(Sampler, "__call__", lambda _, x, at: x.argmin(1)),
-    "hooked head": lambda d, _: d.target.lm_head.register_forward_hook(lambda *a: -a[2]),
-    "written head": lambda d, _: d.target.lm_head.weight.neg_(),
-    "new head": lambda d, _: setattr(
-        d.target, "lm_head", torch.nn.Linear(d.target.config.width, 9, bias=False)
-    ),
-    "new MLP": lambda d, _: setattr(d.target.layers[0], "mlp", torch.nn.Identity()),
-    "new table": lambda d, _: setattr(d.target.embed_tokens, "weight", flipped(d.target)),
-    "new clipped table": lambda d, _: setattr(
-        d.target,
-        "embed_tokens",
-        torch.nn.Embedding.from_pretrained(flipped(d.target), max_norm=0.1),
-    ),
-    "new gains": lambda d, _: setattr(d.target.norm.weight, "data", -d.target.norm.weight),
-    "written panels": lambda d, _: d.target.lm_head.packed.neg_(),
-    "hooked norm": lambda d, _: d.target.norm.register_forward_hook(lambda *a: -a[2]),
-    "hooked table": lambda d, _: d.target.embed_tokens.register_forward_hook(lambda *a: -a[2]),
-    "hooked target": lambda d, _: d.target.register_forward_hook(lambda *a: (-a[2][0], a[2][1])),
-    "cache": lambda d, _: setattr(d.cache, "move", lambda source, rows: d.cache.store.zero_()),
-}
-
-
-GLANCED = [edit for edit in EDITS if edit.startswith(("hooked", "written", "new"))]
-
-
-@pytest.mark.parametrize("edit, early", [*product(EDITS, [True]), *product(GLANCED, [False])])
-def test_an_edit_to_a_round_is_what_runs(edit, early, monkeypatch, capsys):
-    """From the next text on, and a hook or a change of a module even within a text."""
-    found = []
-    for index in range(2):
-        torch.manual_seed(0), capsys.readouterr()
-        target = targets(random.Random(1))[1]
-        decoder = both(target, RandomTrees(true_text(target), 0))[index]
-        before, decoder.proposer.rng = rounds(decoder), random.Random(0)
-        text = decoder.generate([1, 2, 3, 4], 40)
-        opening = [] if early else [next(text), next(text)]
-        with monkeypatch.context() as patch:
-            EDITS[edit](decoder, patch)
-            found.append([*opening, *text])
-    assert found[0] == found[1] != before
-    followed = edit in ("new table", "new gains", "written panels")  # by the C itself
-    assert capsys.readouterr().err.count("in Python") == (not followed)
-
-
-def test_a_hook_sees_the_callers_context_of_each_round():
-    mark, seen = contextvars.ContextVar("mark", default=0), []
-    decoder = both(targets(random.Random(0))[1])[1]
-    decoder.target.register_forward_hook(lambda *_: seen.append(mark.get()))
-    for _ in decoder.generate([1, 2], 3):
-        mark.set(mark.get() + 1)
-    assert seen == [0, 1, 2]
-
-
 def with_head(weight, sampler=SAMPLERS[0]):
     V, H = weight.shape
     shape = random_shape(random.Random(0)) | {"vocab_size": V, "width": H}
     target = Target(TargetConfig(**shape, tied=False)).requires_grad_(False)
     target.lm_head.weight.copy_(weight)
-    CPU.tune(target)
-    return screened_and_whole(target, sampler)
+    return screened_and_whole(CPU.backend.network(target), sampler)
 
 
 def screened_and_whole(target, sampler):
     theirs, ours = both(target, BaseProposer(), sampler)
-    assert ours.in_c()
+    assert type(ours) is DecoderInC
     return ours, theirs
 
 
@@ -211,7 +135,7 @@ def disagreements(decoders, hidden, start=0):
 
 @pytest.mark.parametrize("bits", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("temperature", [0, 1e-6, 0.7])
-def test_ties_and_near_ties_on_random_shapes(bits, temperature, lanes):  # noqa: F811
+def test_ties_and_near_ties_on_random_shapes(bits, temperature, lanes):
     rng = random.Random(f"{bits} {temperature} {lanes}")
     V, H = rng.randint(40, 200), rng.randint(4, 90)
     weight = torch.randn(7, H).to(bits)[torch.randint(7, (V,))]  # every token has equals,
@@ -239,17 +163,17 @@ def test_the_bound_is_tight_so_a_smaller_one_fails():
     weight[40, 1:3] = -0.49  # so token 0 wins
     decoders = with_head(weight)
     assert decoders[0].choose(hidden, torch.tensor([0])).tolist() == [0]
-    kernel._rounded(decoders[0].target.lm_head).slack.mul_(0.9)
+    decoders[0].target.lm_head.rounded.slack.mul_(0.9)
     assert disagreements(decoders, hidden) == 1
 
 
 @pytest.mark.parametrize("bits", [torch.bfloat16, torch.float16, torch.float32])
-def test_a_rounded_layer_is_within_its_slack_on_random_shapes(bits, lanes):  # noqa: F811
+def test_a_rounded_layer_is_within_its_slack_on_random_shapes(bits, lanes):
     rng = random.Random(lanes)
     for rows in (*range(1, 15), 131):
         K, N = rng.randint(1, 300), rng.randint(1, 100)
         linear = torch.nn.Linear(K, N, bias=False).to(bits).float()
-        rough = kernel._rounded(exact := packing.pack(linear))
+        rough = (exact := packing.pack(linear)).rounded
         errors = linear.weight - rough.unpack()
         assert (errors.abs().amax(1) <= linear.weight.abs().amax(1) / 253).all()
         x = torch.randn(rows, K)
@@ -264,11 +188,11 @@ def test_on_real_positions(smol, monkeypatch):
     model, count = sample.load(smol, "none", device="cpu"), int(os.getenv("POSITIONS", "256"))
     ids = model.tokenizer.encode("\n".join(pydoc_data.topics.topics.values()))[:count]
     assert len(ids) == count
-    pairs = [screened_and_whole(model.target, Sampler(temperature)) for temperature in (0, 0.8)]
+    pairs = [screened_and_whole(model.network(), Sampler(temperature)) for temperature in (0, 0.8)]
     for at, text in reversed([*enumerate(torch.tensor(ids).split(256))]):
-        hidden = model.target(text[None], *causal(0, len(text), "cpu"))[0][0]
+        hidden = model.network()(text[None], *causal(0, len(text), "cpu"))[0][0]
         assert [disagreements(pair, hidden, 16 * at) for pair in pairs] == [0, 0]
-    kernel._rounded(model.target.lm_head).slack.zero_()
+    model.network().lm_head.rounded.slack.zero_()
     assert all(disagreements(pair, hidden) for pair in pairs)
 
 
@@ -279,13 +203,13 @@ def test_only_paced_decoding_drafts_with_rounded_weights(smol, monkeypatch, caps
     monkeypatch.setattr(packing, "SMALLEST", 2**16)
     monkeypatch.setattr(Engine, "costs", lambda *_: Costs(0.1, 0.01, {1: 1.0, 4: 1.1}))
     model = sample.load(smol, "bundled", device="cpu")
-    engine, paced = model._engine, model.decoder.proposer
+    engine, paced = model._keeper.engine, model.decoder.proposer
     assert rounded(paced.drafter) and rounded(paced.head) and rounded(paced.frequent)
     sized, paper = engine.default(size=4).proposer, engine.paper().proposer
     assert not rounded(sized.drafter, sized.head, sized.frequent, paper.drafter)
-    assert not rounded(model.target, model.drafter, PROPOSERS["reference"](engine).drafter)
+    assert not rounded(model.network(), model.drafter)
 
-    small = replace(engine, drafter=SmallModel(model.target, model.target.config.vocab_size))
+    small = replace(engine, drafter=SmallModel(model.network(), model.network().config.vocab_size))
     small.extras = None
     decoders = engine.plain(), model.decoder, small.default(), small.paper()
     assert [rounded(decoder.proposer.drafter) for decoder in decoders[2:]] == [True, False]
@@ -295,37 +219,37 @@ def test_only_paced_decoding_drafts_with_rounded_weights(smol, monkeypatch, caps
     assert tau(results[1:2]) > 1.3 and tau(results[2:3]) > 2.5  # so rounding has not ruined them
     assert "in Python" not in capsys.readouterr().err
 
-    calls = []  # a hook on the copy outlives the decoder
-    paced.drafter.layers[0].register_forward_hook(lambda *_: calls.append(1))
-    model.generate("Hi", max_new_tokens=4)
-    assert calls and model.decoder.proposer is not paced
-
 
 def test_a_subclass_of_the_engine_may_make_its_own_trees(monkeypatch):
     class Own(Engine):
-        def tree(self, size, **options):
-            return TreeProposer(self.target, size=size, **options)
+        def tree(self, size, rounded, **options):
+            return Mine(self.target, size=size, **options)
+
+    class Mine(TreeProposer):
+        pass
 
     monkeypatch.setattr(Engine, "costs", lambda *_: Costs(0.1, 0.01, {1: 1.0, 4: 1.1}))
     engine = Own(CPU, targets(random.Random(0))[1], None, None, Sampler(), 32)
-    assert type(engine.paced(drafter=None).proposer) is TreeProposer
+    assert type(engine.paced(drafter=None).proposer) is Mine
 
 
 def test_the_pacer_times_this_decoder_once_for_any_top_k(monkeypatch):
     timed, costs = [], Costs(0.1, 0.01, {1: 1.0, 4: 1.1})
-    monkeypatch.setattr("beyond.engine.time_sizes", lambda *given: timed.append(given[-1]) or costs)
+    monkeypatch.setattr("beyond.engine.time_sizes", lambda *given: timed.append(given[1]) or costs)
     engine = Engine(CPU, targets(random.Random(0))[1], None, None, Sampler(), 32)
-    for sampler in (Sampler(0.7, 40), Sampler(0.7, 41), Sampler(1.0), Sampler(1.0, 3, 0.9, 0, 2)):
+    for sampler in (Sampler(0.7, 40), Sampler(0.7, 41), Sampler(1.0), Sampler(1.0, 3, 0.9)):
         engine.sampler = sampler
-        assert type(PROPOSERS["lookup"](engine)) is FusedDecoder
-    assert timed == [FusedDecoder]
+        assert type(PROPOSERS["lookup"](engine)) is DecoderInC
+    assert timed == [Sampler(0.7)]
 
 
 @pytest.mark.parametrize("bits", [torch.float16, torch.float32])
 def test_a_fine_tune_keeps_the_c_and_its_weights(bits, capsys):
     plain = Target(TargetConfig(**random_shape(random.Random(2)), tied=False))
     plain.requires_grad_(False).to(bits).float()
-    CPU.tune(tuned := copy.deepcopy(plain))
-    torch.testing.assert_close(tuned.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    tuned = CPU.backend.network(plain)
+    torch.testing.assert_close(
+        CPU.backend.unpack(tuned).state_dict(), plain.state_dict(), atol=0, rtol=0
+    )
     assert rounds(ours := both(tuned)[1]) == rounds(Decoder(plain))
-    assert ours.in_c() and not capsys.readouterr().err
+    assert type(ours) is DecoderInC and not capsys.readouterr().err

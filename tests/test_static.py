@@ -7,7 +7,6 @@ import torch
 from helpers import (
     CPU,
     TINY,
-    greedy,
     official_keys,
     stack,
     tiny_drafter,
@@ -21,9 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from beyond import compiled
-from beyond.compiled import compiled_decoder
+from beyond.compiled import CompiledDecoder
 from beyond.trees import TreeProposer
-from cpu import packing
 from data.batches import Batch
 from lab import gpu_check
 from model import StackConfig, Target
@@ -87,7 +85,7 @@ def recorder(graphs):
 def test_a_round_is_one_cuda_graph_for_all_rounds_and_prompts(kind, sampler, monkeypatch):
     monkeypatch.setattr(compiled, "KEY_STEP", 24)  # up to 16, a CPU has a product of its own
     target, graphs = tiny_target(layers=2), []
-    decoder = compiled_decoder(target, proposer(kind, target), sampler, 64, recorder(graphs))
+    decoder = CompiledDecoder(target, proposer(kind, target), sampler, 64, recorder(graphs))
     plain = Decoder(target, None, sampler)
     for prompt in ([1, 2, 3], list(range(30)), [5]):
         assert tokens(decoder, prompt, 34) == tokens(plain, prompt, 34)
@@ -99,18 +97,8 @@ def test_a_round_is_one_cuda_graph_for_all_rounds_and_prompts(kind, sampler, mon
 def test_a_cache_that_may_move_would_be_noticed(monkeypatch):
     monkeypatch.setattr(torch._dynamo, "mark_static_address", lambda _: None)
     graphs = []
-    tokens(compiled_decoder(tiny_target(layers=1), None, Sampler(), 8, recorder(graphs)), [1], 2)
+    tokens(CompiledDecoder(tiny_target(layers=1), None, Sampler(), 8, recorder(graphs)), [1], 2)
     assert "mutated inputs" in graphs[0][1]
-
-
-@pytest.mark.skipif(not packing.works(packing.Half), reason="this processor has no packed kernel")
-def test_packed_weights_compile(monkeypatch):
-    monkeypatch.setattr(packing, "SMALLEST", 0)
-    target = tiny_target(dtype=torch.bfloat16, layers=1).float()
-    expected = greedy(target, [1, 2], 8)
-    replace(CPU, compile=True).tune(target)
-    assert isinstance(target.lm_head, packing.Half)
-    assert tokens(compiled_decoder(target, None, Sampler(), 16, "aot_eager"), [1, 2], 8) == expected
 
 
 def test_attention_covers_the_text_and_not_the_cache(monkeypatch):
@@ -118,7 +106,7 @@ def test_attention_covers_the_text_and_not_the_cache(monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda step, **_: lambda keys: widths.append(len(keys)) or step(keys)
     )
-    tokens(compiled_decoder(tiny_target(), None, Sampler(), 40960), [1, 2, 3], 4)
+    tokens(CompiledDecoder(tiny_target(), None, Sampler(), 40960), [1, 2, 3], 4)
     assert widths == [compiled.KEY_STEP] * 3
 
 
@@ -159,14 +147,14 @@ def test_a_training_step_reads_from_its_device_once(monkeypatch):
         def record(self, loss, norm):
             pass
 
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append(x.shape) or [1.0, 1.0])
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append(x.shape) or [1.0] * len(x))
     with OnDevice():
         fit(
             OneStep([0.5]),
             lambda step: [(batch, False), (batch, True)],
             replace(CPU, device=torch.device("meta")),
         )
-    assert reads == [(2,)] and len(OneStep.optimizer.state) == len(list(loss.parameters()))
+    assert reads == [(5,)] and len(OneStep.optimizer.state) == len(list(loss.parameters()))
 
 
 def test_the_gpu_checks_cost_table(monkeypatch):

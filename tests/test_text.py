@@ -13,8 +13,9 @@ from tokenizers import Regex, normalizers, pre_tokenizers, processors
 from errors import UserError
 from formats.chat import Chat, Prompt
 from formats.tokenizer import Stream, Tokenizer
-from sample import Printer
 from speculative import Round
+from support.flags import SampleFlags
+from support.measure import Answer, show
 from trainer.bpe import tokenizer_json
 
 SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
@@ -124,10 +125,9 @@ def test_streamed_text_equals_the_whole(capsys):
     for text in ["🙂你好👩‍👩‍👧é", *texts(50)]:
         ids, stream = tokenizer.encode(text) + [511], Stream(tokenizer)  # 511 is no token
         assert "".join(stream.push([id]) for id in ids) + stream.push([], last=True) == text
-    ids, printer = tokenizer.encode("🙂你好"), Printer(tokenizer, [502])
-    for gained in (Round(ids[:3], 2), Round(ids[3:-1], 2), Round([502])):
-        printer(gained)
-    printer.write([], last=True)
+    ids = tokenizer.encode("🙂你好")
+    rounds = Round(ids[:3], 2), Round(ids[3:-1], 2), Round([502])
+    show(rounds, lambda _: Answer(), [], tokenizer, [502], SampleFlags())
     assert capsys.readouterr().out == tokenizer.decode(ids[:-1]) + "\n" == "🙂你\ufffd\n"
 
 

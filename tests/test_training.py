@@ -187,7 +187,7 @@ def test_accuracy_is_that_of_each_slot_in_the_response():
     target = tiny_target(3)
     drafter, text = tiny_drafter(target), torch.randint(3, (30,)).tolist()
     batch = batch_of(target, text, anchors := list(range(4, 26)), length=26)
-    *_, metrics = DraftLoss(target, drafter, Extras(drafter.config), True)(batch, torch.tensor(0.0))
+    *_, metrics = DraftLoss(target, drafter, Extras(drafter.config))(batch, torch.tensor(0.0))
     hidden = training_hidden(target, drafter, batch.features[0], text[4:26], anchors)
     guesses = target.lm_head(hidden).argmax(-1)
     for k in (1, 2, 3):

@@ -23,12 +23,11 @@ from helpers import (
 
 import sample
 from beyond import calibrate, engine, lookup, trees
-from beyond.extras import _head_losses
 from beyond.pace import Costs, Pacer
 from beyond.trees import TreeProposer
 from sampler import Sampler
 from speculative import Decoder, Draft, Proposer, Round, accept, ancestry
-from trainer.scale import cross_entropy
+from trainer.scale import loss_and_hits
 
 PROMPT = [3, 1, 4, 1, 2, 3, 1]
 
@@ -111,9 +110,9 @@ def test_the_search_ranks_paths_as_the_heads_loss_does(seed):
         text = torch.tensor([[*prompt, anchor, *path, *rng.choices(range(5), k=6)]])
 
         def judge(h):
-            return cross_entropy(h, target.lm_head.weight, None, text[None, :, 15:18])
+            return loss_and_hits(h, target.lm_head.weight, None, text[None, :, 15:18])[0]
 
-        losses = _head_losses(extras.head, hidden, text, target.embed_tokens(text), at, judge)
+        losses = extras.head.losses(hidden, text, target.embed_tokens(text), at, judge)
         return float(losses[0, 0, : len(path)].sum())
 
     every = [p for n in (1, 2, 3) for p in itertools.product(range(5), repeat=n)]

@@ -1,7 +1,6 @@
 """A run says what its budget buys and what came of it, and what it stores is what it claims."""
 
 import hashlib
-import inspect
 import json
 import os
 import re
@@ -19,7 +18,6 @@ from safetensors.torch import save_file
 from beyond import held_out
 from beyond.engine import Engine
 from beyond.pace import Costs
-from data import forecast, generate
 from data.batches import Batches
 from data.prepare import Source, prepare
 from formats.chat import Chat, Prompt
@@ -27,7 +25,7 @@ from formats.checkpoint import load_target
 from formats.hub import BUNDLED
 from model import Target
 from support import files
-from support.runtime import World
+from trainer import forecast, generate
 from trainer.runs import Run
 
 STATE, SHORT = "state.tensors", ("--prompt", "Hi", "--max-new-tokens", 2, "--paper")
@@ -39,7 +37,7 @@ def stop_at(patch, step):
     record = Run.record
 
     def stopping(run, *figures):
-        run.signal = signal.SIGTERM * (run.step == step)
+        run.signals += [signal.SIGTERM] * (run.step == step)
         record(run, *figures)
 
     patch.setattr(Run, "record", stopping)
@@ -136,7 +134,7 @@ def test_samples_that_a_deadline_cut_serve_no_other_run(cli):
         patch.setattr(
             "data.prepare.write_rows", lambda *a: generate.write_rows(*a[:3], lambda: False)
         )
-        (cut,) = prepare(source, Path("out/data", source.key()), (), 0, World(), 8)
+        (cut,) = prepare(source, Path("out/data", source.key()), (), 0, 8)
     assert all(sample.length - sample.prompt_length < 12 for sample in cut.samples)
     for out, data in (("dirty", "out/data"), ("clean", "clean-data")):
         cli("train", *TINY, "--steps", 2, "--out", out, "--data", data)
@@ -146,30 +144,6 @@ def test_samples_that_a_deadline_cut_serve_no_other_run(cli):
 def test_data_of_another_dtype_is_not_reused(cli):
     cli("train", *TINY, "--steps", 0, "--dtype", "bfloat16", "--out", "half")
     assert "reusing" not in cli("train", *TINY, "--steps", 0).err
-
-
-def test_an_ablation_is_measured_again_after_an_edit_and_its_advice_works(cli, monkeypatch):
-    command = (
-        "ablate",
-        *TINY[:2],
-        "--rows",
-        "dflash",
-        "--seeds",
-        1,
-        "--steps",
-        1,
-        "--samples",
-        1,
-        "--held-out",
-        1,
-    )
-    with monkeypatch.context() as patch:
-        stop_at(patch, 0)
-        assert "Go on with the same command" in cli(*command, ok=False).err
-    assert "dflash, seed 0" in cli(*command).err and "dflash, seed 0" not in cli(*command).err
-    source = inspect.getsource
-    monkeypatch.setattr(inspect, "getsource", lambda x: source(x).replace("def fuse", "def  fuse"))
-    assert "dflash, seed 0" in cli(*command).err
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -274,7 +248,7 @@ def test_nothing_is_wasted():
     dead, alive = Path("data/.partial-99999999"), Path(f"data/.partial-{os.getppid()}")
     for aside in (dead, alive):
         aside.mkdir(parents=True)
-    (shard,) = prepare(source, Path("data"), (), 0, World(), 2)
+    (shard,) = prepare(source, Path("data"), (), 0, 2)
     assert alive.exists() and not dead.exists()
     ((batch, _),) = Batches(shard.samples, source.target, (0,), None, 2, 512, 0, [range(2)])(0)
     assert batch.anchors.shape == (2, 11)
