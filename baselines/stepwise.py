@@ -102,7 +102,7 @@ class StepChain(Proposer):
 
 
 class StepTree(TreeProposer, StepChain):
-    """The search, lookup and pacing of trees.py, with a pass of the drafter for each level."""
+    """The search, lookup and pacing of `TreeProposer`, with a pass of the drafter a level."""
 
     def __init__(self, target: Target, drafter: Any, **options: Any) -> None:
         super().__init__(target, drafter, **options)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from errors import note_once
-from support.changes import patch
+from support.changes import patches
 from support.release import edits
 
 # The modules of which each part of the C repeats something.
@@ -28,7 +28,7 @@ def check(modules: tuple[str, ...]) -> None:
     for name in modules:
         if edits(file := name.replace(".", "/") + ".py"):
             raise Unfit(f"{file} has been edited")
-        if replaced := patch(name):
+        for replaced in patches(name):
             raise Unfit(f"{replaced} in {file} has been replaced")
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from model import Target
 from sampler import Sampler
 from speculative import BaseProposer, Decoder
-from support.changes import DECODING, hooked, look, patch
+from support.changes import DECODING, hooked, look, patches
 
 
 class Backend:
@@ -55,7 +55,7 @@ class Networks:
         return self.lent.get(name)
 
     def look(self) -> dict[str, Any]:
-        code, looks = [*filter(None, map(patch, DECODING))], {}
+        code, looks = [*filter(None, map(patches, DECODING))], {}
         for name in ("target", "drafter"):
             network, lent = self.lent.get(name, getattr(self, name)), name in self.lent
             looks[name] = code, bool(network) and hooked(network), lent and look(network)
@@ -70,7 +70,7 @@ class Networks:
             self.looks, self.version = looks, self.version + 1
 
     def predictable(self) -> bool:
-        """Whether a text would fill the caches as the last one did. A patch or a hook may do
-        anything, and on a GPU the weights are not read."""
+        """Whether a text would fill the caches as the last one did. A hook may do anything,
+        and on a GPU the weights are not read."""
         unread = self.lent and not self.target.norm.weight.is_cpu
-        return not (unread or any(code or hooks for code, hooks, _ in self.looks.values()))
+        return not (unread or any(hooks for _, hooks, _ in self.looks.values()))

@@ -18,6 +18,16 @@ DECODING += ("beyond.extras", "beyond.pace", "beyond.trees")
 DECODING += ("baselines.stepwise", "baselines.eagle3", "baselines.small_model", "beyond.published")
 
 
+def _seen(x: object) -> object:
+    """Only reading a tensor shows a write through `.data` or numpy, so that is done where a packed
+    copy could go stale: on a CPU."""
+    if not isinstance(x, Tensor):
+        return repr(x) if isinstance(x, str | float | int | tuple) else id(x)
+    readable = x.is_cpu and type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided
+    data = x.detach().contiguous().view(-1).view(torch.uint8).numpy().data if readable else b""
+    return x.shape, x.dtype, x.device, zlib.crc32(data)
+
+
 def _meaning(value: Any) -> object:
     """What two runs of one definition have in common."""
     inner = value.fget if isinstance(value, property) else getattr(value, "__wrapped__", None)
@@ -30,7 +40,7 @@ def _contents(names: Mapping[str, Any], owner: str = "") -> Iterator[tuple[str, 
     """A module's or a class's, but for the records that Python and torch keep there."""
     for name, value in list(names.items()):
         if (not name.startswith("__") or (owner and callable(value))) and name != "speculate":
-            yield owner + name, _meaning(value)
+            yield owner + name, value
             if isinstance(value, type) and value.__module__ == names.get("__name__"):
                 yield from _contents(vars(value), f"{name}.")
 
@@ -40,17 +50,22 @@ def _as_written(module: Any) -> dict[str, object]:
     """From a second run of its source: the first may have been patched before we were imported."""
     names = {"__name__": module.__name__, "__builtins__": module.__builtins__}
     exec(module.__loader__.get_code(module.__name__), names)
-    return dict(_contents(names))
+    return {name: _meaning(value) for name, value in _contents(names)}
 
 
-def patch(name: str) -> str:
-    """The first name in one of our modules that is not what its source makes it, if there is one.
-    A global that the source lacks can change nothing, and torch.compile adds some."""
+def patches(name: str) -> dict[str, Any]:
+    """The names in one of our modules that are not what its source makes them, each with a look at
+    it. A global that the source lacks can change nothing, and torch.compile adds some."""
     if not (module := sys.modules.get(PACKAGE + name)):
-        return ""
-    now, written = dict(_contents(vars(module))), _as_written(module)
-    names = (x for x in now | written if x.partition(".")[0] in written)
-    return next((x for x in names if now.get(x) != written.get(x)), "")
+        return {}
+    now, written, found = dict[str, Any](_contents(vars(module))), _as_written(module), {}
+    for x in now | written:
+        if x.partition(".")[0] in written and _meaning(now.get(x)) != written.get(x):
+            read = inspect.getclosurevars(now[x])[:2] if inspect.isfunction(now.get(x)) else ()
+            values = [value for table in read for value in table.values()]  # such as a strength
+            values += [inner for value in values if type(value) is dict for inner in value.values()]
+            found[x] = _meaning(now.get(x)), [*map(_seen, values)]
+    return found
 
 
 def own_methods(x: object) -> list[str]:
@@ -72,16 +87,7 @@ def hooked(network: Any) -> bool:
 
 
 def look(network: nn.Module) -> list[object]:
-    """All that the network is now, to compare with another look. Only reading a tensor shows a
-    write through `.data` or numpy, so that is done where a packed copy could go stale: on a CPU."""
-
-    def seen(x: object) -> object:
-        if not isinstance(x, Tensor):
-            return repr(x) if isinstance(x, str | float | int | tuple) else id(x)
-        readable = x.is_cpu and type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided
-        data = x.detach().contiguous().view(-1).view(torch.uint8).numpy().data if readable else b""
-        return x.shape, x.dtype, x.device, zlib.crc32(data)
-
+    """All that the network is now, to compare with another look."""
     tables = ((type(m), vars(m) | m._buffers) for m in network.modules())
-    modules = [(kind, {name: seen(x) for name, x in table.items()}) for kind, table in tables]
-    return [*modules, *((name, seen(p)) for name, p in network.named_parameters())]
+    modules = [(kind, {name: _seen(x) for name, x in table.items()}) for kind, table in tables]
+    return [*modules, *((name, _seen(p)) for name, p in network.named_parameters())]

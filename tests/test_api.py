@@ -36,6 +36,7 @@ from formats.checkpoint import (
     target_files,
 )
 from formats.hub import BUNDLED
+from model import MLP
 from sample import load
 from sampler import Sampler
 from speculative import Proposer
@@ -214,6 +215,13 @@ def test_a_kept_prefix_never_outlives_an_edit(monkeypatch):
         edit()
         found = [token for gained in model.rounds(CASE["prompt_ids"]) for token in gained.tokens]
         assert found == greedy(model.target, CASE["prompt_ids"], 12)
+
+
+def test_a_kept_prefix_never_outlives_what_a_patch_reads(monkeypatch):
+    model, forward, by, table = tiny(max_new_tokens=12, paper=True), MLP.forward, 1.0, {"by": 1.0}
+    monkeypatch.setattr(MLP, "forward", lambda mlp, x: forward(mlp, x) * by * table["by"])
+    for by, table["by"] in ((1.0, 1.0), (-1.0, 1.0), (-1.0, 0.0)):  # noqa: B007
+        assert model.answer(PROMPT).token_ids == greedy(model.target, CASE["prompt_ids"], 12)
 
 
 def test_a_call_that_is_interrupted_leaves_no_wrong_sampler(monkeypatch):

@@ -73,9 +73,9 @@ def test_an_answer_is_cut_into_its_rounds():
 @pytest.mark.parametrize(
     "text", ["", "text", "[1]", "{}", '{"accepted": 3}', '{"accepted": [NaN]}']
 )
-def test_a_file_that_is_no_record_is_named(text):
+def test_a_file_that_is_no_record_is_named(text, smol):
     Path("run.jsonl").write_text(text, encoding="utf-8")
-    with pytest.raises(UserError, match="run.jsonl is not what sample.py"):
-        figures.read_records(
-            Path("run.jsonl"), "sample.py", accepted=figures.list_of(figures.is_count)
-        )
+    pytest.importorskip("matplotlib")
+    with pytest.raises(UserError, match="cannot draw answer.png"):
+        figures.main(["--drafter", "bundled", "--sample", "run.jsonl"])
+    assert not [*Path("out").rglob("*.png")]

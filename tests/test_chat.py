@@ -187,13 +187,22 @@ def test_a_stop_string_cuts_where_transformers_does(theirs):
         load(BOTH[1], drafter, paper=True, max_new_tokens=30) for drafter in ("none", BOTH[3])
     ]
     text, ids = models[0].generate(CASE["prompt"]), torch.tensor([CASE["prompt_ids"]])
-    for stop in [*(text[i : i + 4] for i in range(0, len(text) - 4, 5)), "\n" + text[:2], "never"]:
+    for stop in [*(text[i : i + 4] for i in range(0, len(text) - 4, 5)), "never"]:
         out = theirs.generate(ids, max_new_tokens=30, stop_strings=[stop, "§"], tokenizer=tokenizer)
         expected = out[0, ids.shape[1] :].tolist()
         for model in models:
             rounds = list(model.rounds(CASE["prompt_ids"], stop=["§", stop]))
             assert [token for gained in rounds for token in gained.tokens] == expected
             assert "".join(model.stream(CASE["prompt"], stop=stop)) == tokenizer.decode(expected)
+
+
+def test_a_stop_text_matches_only_within_the_answer_and_on_its_last_token():
+    model = load(*BOTH[1::2], paper=True, max_new_tokens=10)
+    text = model.generate(CASE["prompt"])
+    found = model.answer(CASE["prompt"], stop="\n" + text[:2])  # the template ends in a newline
+    assert (found.text, found.finish_reason) == (text, "length")
+    found = model.answer(CASE["prompt"], stop=text[-3:])
+    assert (found.text, found.finish_reason) == (text, "stop_text")
 
 
 @pytest.mark.parametrize("flags", [("--drafter", "none"), ("--paper",), ("--tree-size", 12)])

@@ -26,7 +26,6 @@ from data.store import read_shards
 from formats.chat import Chat, Prompt
 from formats.checkpoint import load_target
 from support.files import read_json
-from support.runtime import World
 
 
 def source(prompts=None, folder=REFERENCE / "target", **chat):
@@ -34,7 +33,7 @@ def source(prompts=None, folder=REFERENCE / "target", **chat):
 
 
 def samples(source, count, folder="data"):
-    shards = prepare(source, Path(folder), (0, 3), 1e9, World(), samples=count)
+    shards = prepare(source, Path(folder), (0, 3), 1e9, samples=count)
     return [sample for shard in shards for sample in shard.samples]
 
 

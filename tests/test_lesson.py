@@ -24,7 +24,6 @@ from helpers import (
 
 import sample
 import speculative
-from beyond.extras import Extras
 from data.batches import Batch
 from errors import UserError
 from lab.peers import Peers
@@ -135,13 +134,13 @@ def test_the_short_training_has_the_loss_and_gradients_of_the_full_one(flare):
     steps = train_drafter(target, drafter, [(prompt, response), (prompt, [7])], 4, anchors=5)
     text = prompt + response
     for step in range(4):
-        full = DraftLoss(target, copy.deepcopy(drafter), Extras(drafter.config)).requires_grad_()
+        full = DraftLoss(target, copy.deepcopy(drafter)).requires_grad_()
         full.zero_grad()
         found, anchors = next(steps), drawn[-1]
         assert len({*anchors[0].tolist()} & {*range(3, 10)}) == 5
         features = forward(target, text, (0, 1))[1][None]
         batch = Batch(torch.tensor([text]), features, torch.tensor([len(text)]), anchors)
-        total, weight = full(batch, torch.tensor(step / 4))
+        total, weight, _ = full(batch, torch.tensor(step / 4))
         (total / weight).backward()
         assert found == pytest.approx(total.item() / weight.item(), rel=1e-6)
         for ours, theirs in zip(drafter.parameters(), full.parameters(), strict=True):

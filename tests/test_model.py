@@ -85,7 +85,7 @@ def test_smollm2_matches_transformers_with_packed_weights(smol):
     expected = model.generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)
     assert ids + tokens(Decoder(target), ids, 8) == expected[0].tolist()
     assert isinstance(target.lm_head, Prefetching) or not HAS_COMPILER
-    assert not HAS_COMPILER or target.fused.usable(target)
+    assert not HAS_COMPILER or type(target).__name__ == "TargetInC"
 
 
 @pytest.mark.parametrize("same", [True, False])
@@ -200,14 +200,14 @@ def test_the_tensors_decide_the_kind_and_the_block_may_be_nested(folder):
         block_size=None,
         dflash_config=section,
     )
-    config = load_both(folder, "dflare")[0].config
+    config = load_both(folder, "dflare").config
     assert config.flare and config.block == 5
 
 
 def test_a_float16_target_gets_a_float32_drafter(folder):
     runtime = Runtime.choose("cpu", "float16")
     target = load_target(folder / "target", runtime)
-    drafter, _ = load_drafter(folder / "dflare", target.config, runtime)
+    drafter = load_drafter(folder / "dflare", target.config, runtime)
     assert (target.norm.weight.dtype, drafter.norm.weight.dtype) == (torch.float16, torch.float32)
     assert CPU.dtype == torch.float32
 
@@ -228,9 +228,9 @@ def published(name, tmp_path):
     ],
 )
 def test_published_drafter_configs(tmp_path, name, tensors, parameters):
-    config = read_drafter_config(published(name, tmp_path), flare="dflare" in name)
+    config = read_drafter_config(published(name, tmp_path))
     with torch.device("meta"):
-        stored = stored_tensors(Drafter(config), config)
+        stored = stored_tensors(Drafter(config))
     assert stored.keys() == official_keys(config.layers, config.flare)
     assert (len(stored), sum(t.numel() for t in stored.values())) == (tensors, parameters)
 
@@ -239,7 +239,7 @@ def test_published_drafter_configs(tmp_path, name, tensors, parameters):
 def test_published_target_configs(tmp_path, name):
     config = read_target_config(published(name, tmp_path))
     with torch.device("meta"):
-        ours = stored_tensors(Target(config), config, "model.")
+        ours = stored_tensors(Target(config), "model.")
         theirs = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.from_pretrained(tmp_path)
         )

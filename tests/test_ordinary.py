@@ -103,7 +103,7 @@ def test_a_drafter_in_memory_decodes_learns_on_and_is_saved():
     text, student = model.answer(PROMPT).token_ids, Drafter(replace(model.drafter.config, layers=1))
     mine = tiny(student, paper=True)
     before = mine.answer(PROMPT)
-    list(train_drafter(model.network(), student, [(PROMPT, text)], 60, lr=1e-2))
+    list(train_drafter(model.network(), student, [(PROMPT, text)], 200, lr=3e-3))
     after = mine.answer(PROMPT)
     assert mine.drafter is student and before.token_ids == after.token_ids == text
     assert after.tau > before.tau + 1

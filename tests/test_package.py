@@ -34,8 +34,8 @@ def test_the_root_has_nine_modules_and_imports_point_up():
 COUNTING = """
 import atexit, pathlib, runpy, sys
 def count():
-    files = {getattr(module, "__file__", None) or "" for module in [*sys.modules.values()]} | {script}
-    ours = [path for file in files if (path := pathlib.Path(file)).parent.is_relative_to(script.parent)]
+    files = {getattr(x, "__file__", None) for x in [*sys.modules.values()]} | {str(script)}
+    ours = [pathlib.Path(file) for file in files if str(file).startswith(str(script.parent))]
     print(sum(len(path.read_bytes().splitlines()) for path in ours))
 atexit.register(count)
 del sys.argv[0]
@@ -71,7 +71,7 @@ KEEPS_THE_C = f"""
 import nanodflash.cpu.packing
 nanodflash.cpu.packing.SMALLEST = 0
 model = nanodflash.load({str(REFERENCE / "target")!r}, {str(REFERENCE / "dflare")!r}, device="cpu")
-assert model.generate("Hi", max_new_tokens=4, temperature=1)
+assert model.generate("Hi", max_new_tokens=4)
 parts = model.decoder, model.decoder.proposer, model.decoder.sampler, model.network()
 assert not {HAS_COMPILER} or all(type(part).__name__.endswith("InC") for part in parts)
 assert not sys.modules.keys() & {MODULES}

@@ -38,7 +38,9 @@ KINDS = sorted(path.parent.name for path in HERE.glob("*/config.json"))
 def engine_of(kind):
     given, target = weights(HERE, "target.safetensors"), tiny_target(48, torch.float32)
     target.embed_tokens.weight.copy_(given["embedding"]), target.lm_head.weight.copy_(given["head"])
-    return Engine(CPU, target, *load_drafter(HERE / kind, target.config, CPU), Sampler(), 64), given
+    return Engine(
+        CPU, target, load_drafter(HERE / kind, target.config, CPU), None, Sampler(), 64
+    ), given
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -159,12 +161,12 @@ def test_each_published_config_loads_or_is_refused_by_name(path):
         with pytest.raises(UserError, match="speculators format"):
             fitted_config(Path(), tiny_target().config)
     else:
-        config = read_drafter_config(Path(), kind == "dflare")
+        config = read_drafter_config(Path())
         assert config.block == (8 if "dspark" in path.stem else config.block)
         if path.stem == "Qwen3.6-35B-speculators-dflash":
             assert config.taps == (1, 10, 19, 28, 37) and "Qwen3.6" in read_origin(Path()).target
         if path.stem in SIZES:
             tables = ("embed_tokens.weight", "lm_head.weight") * ("dspark" in path.stem)
             with torch.device("meta"):
-                stored = stored_tensors(PublishedDrafter(config, tables), config)
+                stored = stored_tensors(PublishedDrafter(config, tables))
             assert (len(stored), sum(t.numel() for t in stored.values())) == SIZES[path.stem]

@@ -39,7 +39,7 @@ def test_logits_and_features(kind):
     (target, drafter), expected = reference(kind), weights(REFERENCE, "expected.safetensors")
     prompt = recorded()[0]["prompt_ids"]
     logits, features = forward(target, prompt, drafter.config.taps)
-    CPU.tune(drafter)
+    drafter = CPU.backend.network(drafter)
     for name, found in (
         ("target_logits", logits),
         (f"{kind}_features", features),
@@ -79,7 +79,7 @@ def test_a_drafter_has_its_own_rope(folder, rope):
     package = pytest.importorskip("dflash.model")
     edit_json(folder / "dflash/config.json", **rope)
     target, case = load_target(folder / "target", CPU), recorded()[0]
-    drafter, _ = load_drafter(folder / "dflash", target.config, CPU)
+    drafter = load_drafter(folder / "dflash", target.config, CPU)
     expected = weights(REFERENCE, "expected.safetensors")
     theirs = package.DFlashDraftModel.from_pretrained(folder / "dflash", dtype=torch.float32)
     hidden = theirs(

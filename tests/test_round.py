@@ -212,7 +212,7 @@ def test_only_paced_decoding_drafts_with_rounded_weights(smol, monkeypatch, caps
     small = replace(engine, drafter=SmallModel(model.network(), model.network().config.vocab_size))
     small.extras = None
     decoders = engine.plain(), model.decoder, small.default(), small.paper()
-    assert [rounded(decoder.proposer.drafter) for decoder in decoders[2:]] == [True, False]
+    assert [rounded(decoder.proposer.drafter.model) for decoder in decoders[2:]] == [True, False]
     prompt = model.encode("Count from one to twenty.")
     results = [measure(decoder.generate(prompt, 24)) for decoder in decoders]
     assert all(result.token_ids == results[0].token_ids for result in results)

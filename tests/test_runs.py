@@ -29,9 +29,8 @@ from helpers import (
 
 import train
 from errors import run
-from formats.checkpoint import load_drafter, load_target
+from formats.checkpoint import load_extras, load_target
 from support import files
-from trainer import recipe
 
 STATE = "state.tensors"
 
@@ -172,7 +171,7 @@ def test_only_a_drafter_of_self_written_prompts_has_a_window(cli):
     Path("p.json").write_text('["def f(x):", "import os"]', encoding="utf-8")
     cli("train", *TINY, "--steps", 1, "--init", "own", "--prompts", "p.json", "--out", "given")
     config = load_target(REFERENCE / "target", CPU).config
-    assert [load_drafter(Path(name), config, CPU)[1].window for name in ("own", "given")] == [12, 0]
+    assert [load_extras(Path(name), config, CPU).window for name in ("own", "given")] == [12, 0]
     tensors, notes = files.read_tensors(path := Path("own/extras.tensors"))
     for wrong in (-1, 0.5, "all", None):
         files.tensor_file(tensors, notes | {"window": wrong})(path)
@@ -224,7 +223,7 @@ def test_a_resumed_warm_start_keeps_its_shape(cli, folder):
 
 
 def test_a_timed_run_resumed_by_steps_keeps_its_data(cli, monkeypatch):
-    monkeypatch.setattr(recipe, "SAMPLES", 4)
+    monkeypatch.setattr("trainer.setup.SAMPLES", 4)
     cli("train", *TINY, "--steps", 1)
     path = Path("out/dflare/training.json")
     edit_json(path, flags=files.read_json(path)["flags"] | {"samples": None, "steps": None})

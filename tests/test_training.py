@@ -86,7 +86,7 @@ def test_a_block_sees_neither_the_future_nor_other_blocks(flare):
 def test_an_overfitted_sequence_is_accepted_in_whole_blocks(flare, muon):
     target = tiny_target(dtype=torch.float32)
     drafter, text = tiny_drafter(target, flare=flare), PROMPT + greedy(target, PROMPT, 13)
-    loss = DraftLoss(target, drafter.requires_grad_(), Extras(drafter.config))
+    loss = DraftLoss(target, drafter.requires_grad_())
     batch = batch_of(target, text, list(range(5, 17)))
     run = Run(
         Path("run"), loss, make_optimizer(loss, 2e-2, muon), Budget(120, math.inf, 0, 0), World()
@@ -100,7 +100,7 @@ def test_the_loss_is_equation_4_on_the_response_alone():
     target = tiny_target()
     drafter, text = tiny_drafter(target, block=8, flare=False), list(range(1, 21))
     batch = batch_of(target, text, [5, 12, 15], length=16)
-    total, weight = DraftLoss(target, drafter, Extras(drafter.config))(batch, torch.tensor(0.3))
+    total, weight, _ = DraftLoss(target, drafter)(batch, torch.tensor(0.3))
     hidden = training_hidden(target, drafter, batch.features[0], [6, 13], [5, 12])
     logp = target.lm_head(hidden).log_softmax(-1)
     slots = [(i, a, k) for i, a in enumerate([5, 12]) for k in range(1, 8) if a + k < 16]
@@ -131,7 +131,7 @@ def test_anchors_lie_in_the_response_and_short_ones_give_a_finite_loss(response)
     real = [a for a in anchors if a < len(text) - 1]
     assert min(anchors) >= 2 and len(set(real)) == len(real) == min(8, response - 1)
     drafter = tiny_drafter(target)
-    total, weight = DraftLoss(target, drafter, tiny_extras(drafter))(
+    total, weight, _ = DraftLoss(target, drafter, tiny_extras(drafter))(
         batch_of(target, text, anchors), torch.tensor(0.0)
     )
     assert total.isfinite() and (weight > 0) == (total > 0) == (response > 1)
@@ -146,7 +146,7 @@ def test_the_chunked_loss_and_its_gradient_equal_the_dense_ones(monkeypatch):
     )
     labels, weights, kept = torch.randint(50, (2, 7)), torch.rand(2, 7), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
-        chunked = scale.cross_entropy(hidden, head, bias, labels)
+        chunked = scale.loss_and_hits(hidden, head, bias, labels)[0]
     dense = F.cross_entropy((hidden @ head.T + bias).mT, labels, reduction="none")
     torch.testing.assert_close(chunked, dense)
     torch.testing.assert_close(*(torch.autograd.grad(x, hidden, weights) for x in (chunked, dense)))
@@ -187,7 +187,7 @@ def test_accuracy_is_that_of_each_slot_in_the_response():
     target = tiny_target(3)
     drafter, text = tiny_drafter(target), torch.randint(3, (30,)).tolist()
     batch = batch_of(target, text, anchors := list(range(4, 26)), length=26)
-    *_, metrics = DraftLoss(target, drafter, Extras(drafter.config))(batch, torch.tensor(0.0))
+    *_, metrics = DraftLoss(target, drafter)(batch, torch.tensor(0.0))
     hidden = training_hidden(target, drafter, batch.features[0], text[4:26], anchors)
     guesses = target.lm_head(hidden).argmax(-1)
     for k in (1, 2, 3):
@@ -211,7 +211,7 @@ def test_a_variant_reloads_as_itself_under_its_own_name(flare, parts):
     drafter = Drafter(replace(standard, **dict(zip(Parts._fields, parts, strict=True))))
     extras = Extras(drafter.config)
     write_files(Path("d"), drafter_files(drafter, extras, Origin("t"), torch.float32))
-    loaded, _ = load_drafter(Path("d"), target.config, CPU)
+    loaded = load_drafter(Path("d"), target.config, CPU)
     assert (loaded.config.flare, loaded.config.parts) == (flare, parts)
     assert same_tensors(loaded.state_dict(), drafter.state_dict())
     (name,) = read_json(Path("d/config.json"))["architectures"]

@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from beyond import held_out
 from beyond.engine import Engine
 from beyond.pace import Costs
+from data import generate
 from data.batches import Batches
 from data.prepare import Source, prepare
 from formats.chat import Chat, Prompt
@@ -25,7 +26,7 @@ from formats.checkpoint import load_target
 from formats.hub import BUNDLED
 from model import Target
 from support import files
-from trainer import forecast, generate
+from trainer import forecast
 from trainer.runs import Run
 
 STATE, SHORT = "state.tensors", ("--prompt", "Hi", "--max-new-tokens", 2, "--paper")
@@ -63,6 +64,7 @@ def goes_on(cli, *flags):
 def test_the_forecast_comes_before_any_data(cli, monkeypatch, token_seconds, hopeless):
     monkeypatch.setattr(forecast, "_time_token", lambda *_: token_seconds)
     monkeypatch.setattr(forecast, "_time_step", lambda *_: 0.1)
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)
     monkeypatch.setattr("trainer.responses.prepare", lambda *_: sys.exit(1))
     err = cli("train", *TINY[:2], "--minutes", 2, "--exam", 0, ok=False).err
     samples, tokens, steps = (
@@ -77,6 +79,7 @@ def test_the_forecast_spends_no_time_on_prepared_data(cli, monkeypatch):
     cli("train", *TINY, "--steps", 0, "--out", "first")
     monkeypatch.setattr(forecast, "_time_token", lambda *_: 1.0)  # a sample would take a minute
     monkeypatch.setattr(forecast, "_time_step", lambda *_: 0.1)
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)
     monkeypatch.setattr("trainer.responses.prepare", lambda *_: sys.exit(1))
     err = cli("train", *TINY, "--minutes", 2, ok=False).err
     assert re.search(r"about 8 samples, .* and 1,[01]\d\d steps", err)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from data.batches import frequent_tokens
-from data.benchmarks import BENCHMARKS, load_prompts
 from data.store import Sample
 from drafter import Drafter, DrafterConfig
 from errors import UserError, note
@@ -77,7 +76,7 @@ def claim(flags: TrainFlags, world: World) -> tuple[TrainFlags, Start]:
     with contextlib.suppress(UserError, LookupError):  # `initial` says what is wrong with it
         saved_as = read_tensor(read_index(init), "norm.weight").dtype if init else saved_as
     lost = not all(Path(flags.data, data["key"], x).exists() for x in data.get("shards", ()))
-    prompts = _read_prompts(flags, lost or not data)
+    prompts = _read_prompts(flags, lost or not data) if flags.prompts else None
     return flags, Start(target, init, saved_as, data, lost, prompts, text, _code(Path(flags.out)))
 
 
@@ -99,6 +98,8 @@ def _like_init(flags: TrainFlags, init: Path) -> TrainFlags:
 
 
 def _read_prompts(flags: TrainFlags, needed: bool) -> list[Prompt] | None:
+    from data.benchmarks import BENCHMARKS, load_prompts
+
     for name in (names := each(flags.prompts)):
         if name.lower() in BENCHMARKS:
             raise UserError(f"{name} is a test set. Train on other --prompts, or on none.")
