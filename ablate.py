@@ -10,8 +10,6 @@ Stop it at any time: it goes on where it was.
 """
 
 import json
-import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -23,11 +21,7 @@ from lab.trials import trained
 from lab.verdicts import compare, groups_of
 from support import release
 from support.flags import COUNT, CommonFlags, dashed, flag, list_flag, number, parse
-from train import fit
-from trainer import scratch
-from trainer.runs import Budget
 
-PRETRAINING_STEPS = 600
 # Each row's flags, and what the papers report: DFlash's τ on MATH-500, but where DFlare is named.
 ROWS = {
     "dflash": ("", "5.99 (Table 6)"),
@@ -72,22 +66,12 @@ class AblateFlags(CommonFlags):
         return words
 
 
-def _pretrain(flags: AblateFlags) -> None:
-    """Unless train.py has made the scratch target already."""
-    text, runtime = scratch.read_corpus(None), flags.runtime()
-    if not ((folder := scratch.home(None, text) / "target") / "config.json").exists():
-        budget = Budget(PRETRAINING_STEPS, math.inf, 0, time.monotonic())
-        scratch.pretrain(folder, text, budget, runtime, 0, "with the same command", fit)
-
-
 def grid(flags: AblateFlags) -> dict[str, list[Path]]:
     """The runs of the rows asked for, after those of dflash, with which each is compared."""
     if edits := ", ".join(release.edits()):
         note(
             f"warning: every row, dflash too, runs your edits to {edits}. To judge them: --compare"
         )
-    if flags.target == "scratch":
-        _pretrain(flags)
     less = {"quarter": max(2, flags.samples // 4), "sixteenth": max(2, flags.samples // 16)}
     groups, seeds = {}, range(flags.seed, flags.seed + flags.seeds)
     for name in dict.fromkeys(["dflash", *(flags.rows or ROWS)]):
@@ -104,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if flags.plot:
         figures.check_picture(Path(flags.plot))
     groups = [x for name in flags.compare for x in groups_of(name)] or [*grid(flags).items()]
-    rows = compare(groups, flags, None if flags.target == "scratch" else flags.target)
+    rows = compare(groups, flags, None if flags.target == "scratch" else flags.target, flags.exam)
     for row in () if flags.compare else rows:
         row["paper"] = ROWS[row["drafter"]][1]
     print("\n".join(map(json.dumps, rows)) if flags.json else harmless(verdict_table(rows)))

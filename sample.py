@@ -154,11 +154,11 @@ class Model:
         """The answer in pieces. The settings are max_new_tokens, temperature, top_k, top_p, min_p,
         repetition_penalty, stop, seed, reuse and continue_final_message. One that is left out is
         as `load` had it."""
-        text, stop_ids = self.tokenizer.stream(), self.config.stop_ids
+        decode, stop_ids = self.tokenizer.stream(), self.config.stop_ids
         for gained in self.rounds(self.encode(prompt, **settings), **settings):
-            if piece := text.push(token for token in gained.tokens if token not in stop_ids):
+            if piece := decode(token for token in gained.tokens if token not in stop_ids):
                 yield piece
-        if piece := text.push([], last=True):
+        if piece := decode([], last=True):
             yield piece
 
     def generate(self, prompt: Any, **settings: Any) -> str:

@@ -29,7 +29,7 @@ if __name__ == "__main__":
 import torch
 from torch import Tensor, nn
 
-from data.batches import Batch, draw_anchors
+from data.batches import Batch
 from drafter import Drafter, block_mask
 from errors import run
 from formats.chat import Chat
@@ -219,19 +219,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags, began = parse(TrainFlags, __doc__, argv), time.monotonic()
     runtime = flags.runtime()  # the device and the dtype
     runtime = replace(runtime, world=(world := World.join(runtime.device)))  # torchrun's processes
-    flags, start = setup.claim(flags, world)  # checks --out, and reads what --init or --resume name
+    # `start` has the target's name, and what --init or --resume go on from, whose flags now hold.
+    flags, start = setup.read_start(flags, world)
     budget = setup.budget(flags, began)  # --steps, or --minutes for the whole command
     setup.pretrain(flags, start, budget, runtime, fit)  # only for --target scratch, and only once
 
-    # The target, which stays frozen. The flags' defaults follow its size, and then never change.
+    # The target, which stays frozen. The flags' defaults, and mixed precision, follow its size.
     folder = find_folder(start.target)
     flags, runtime = setup.settle(flags, start, read_target_config(folder), budget, runtime)
     chat = Chat(folder, flags.system, flags.thinking, flags.raw)  # its tokenizer and template
     target = load_target(folder, runtime)
 
-    # The drafter: that of --init or --resume, or else a new one.
+    # The drafter: that of --init or --resume, with its extras. Or else None, and then a new one.
     drafter, extras = setup.initial(flags, start, target.config, runtime)
-    source = source_of(flags, start, target, chat, world)  # the prompts, given or self-written
+    source = source_of(flags, start, target, chat, world)  # all that decides what the data is
     torch.manual_seed(flags.seed)
     if flags.drafter == "eagle3":  # a baseline, with a network and a loss of its own
         from baselines.training import train_eagle
@@ -239,30 +240,26 @@ def main(argv: Sequence[str] | None = None) -> None:
         return train_eagle(flags, start, source, drafter, budget, runtime, fit)
     drafter = drafter or initialise(Drafter(drafter_config(flags, target.config, chat)))
     taps = drafter.config.taps
-    if not start.data:  # one trial step, before any data is written: will it fit, and how fast?
+    if not start.data:  # unless it is resumed: will it fit, and what will the budget buy?
         forecast(flags, source, DraftLoss(target, drafter), budget, runtime)
 
     # The data: the target writes its responses, and the outputs of the tapped layers are kept.
+    # A resumed run whose data was deleted gets that time back. In a long run, `samples` renew.
     samples, held_out, budget = write_responses(flags, start, source, taps, budget)
 
     # Beyond the papers: a draft vocabulary, and a head that knows the previous token.
     extras = None if flags.paper else setup.extras(flags, drafter.config, extras, samples)
 
     # A step's batch: some samples, and in each response a fresh draw of anchors.
-    data = batches_of(flags, source, samples, taps, extras)
-
-    def batches(step: int) -> Iterable[tuple[Batch, bool]]:
-        chosen, rng = data.pick(step)
-        anchors = [draw_anchors(sample, flags.anchors, rng) for sample in chosen]
-        return data.collate(chosen, anchors, rng)  # reads tokens and features, and pads them
+    batches = batches_of(flags, source, samples, taps, extras)
 
     # The loss holds all that is trained: the drafter and its extras.
     loss = DraftLoss(target, drafter, extras, flags.decay).to(runtime.device).requires_grad_()
     optimizer = make_optimizer(loss, flags.lr, muon=not flags.paper)  # the papers' is AdamW
 
-    # The loop. As it goes, it saves the student in --out, and measures τ on held-out samples.
+    # The loop. `student` is what gets saved in --out, and has its τ measured on held-out samples.
     student = Student(drafter, extras, held_out, source, flags, start, runtime)
-    training = begin(student, loss, optimizer, data, budget)  # --resume restores its state
+    training = begin(student, loss, optimizer, batches, budget)  # its clock, log and checkpoints
     fit(training, batches, runtime)
     report(student, training)  # with τ on 64 fixed prompts, which ablate.py --compare reads
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from errors import note_once
 from model import Cache, Target
 from sampler import Sampler
-from speculative import BaseProposer, Decoder
+from speculative import Decoder
 
 # Attention covers the text rounded up to this many keys, not the whole cache. The count is the
 # graph's one symbolic size: nothing recompiles, and a CUDA graph is recorded for each count met.
@@ -42,12 +42,7 @@ class CompiledDecoder(Decoder):
     """The proposer must not read from the device: no pacer, or one with a single size."""
 
     def __init__(
-        self,
-        target: Target,
-        proposer: BaseProposer | None,
-        sampler: Sampler,
-        capacity: int,
-        backend: Any = "inductor",
+        self, target: Target, proposer: Any, sampler: Sampler, capacity: int, **how: Any
     ) -> None:
         super().__init__(target, proposer, sampler, capacity + 2 * KEY_STEP)
         state = [self.text, self.length, self.sampler.noise]
@@ -62,7 +57,7 @@ class CompiledDecoder(Decoder):
         warnings.filterwarnings("ignore", message=".*TensorFloat32")
         mode = "reduce-overhead" if self.device.type == "cuda" else None
         self.plain_graph, self.speculative_graph = (
-            torch.compile(step, fullgraph=True, dynamic=False, backend=backend, mode=mode)
+            torch.compile(step, fullgraph=True, dynamic=False, mode=mode, **how)
             for step in (super().plain_step, super().speculative_step)
         )
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from cpu import kernel
 from cpu.kernel import Norm, Packed, Prefetching
-from errors import note
+from errors import first_line, note
 from support.runtime import SMALLEST
 
 _SMALLEST_ROUNDED = 2**16  # apart, so that lowering SMALLEST alone changes no draft
@@ -88,20 +88,13 @@ def pack(linear: nn.Linear) -> nn.Module:
 
 @functools.cache
 def _miss_the_compiler() -> None:
-    cause = "our C gives wrong numbers here. With it"
+    cause = "it gives wrong numbers"
     try:
         kernel.build(kernel.native_lanes())
-    except NotImplementedError as error:
-        cause = f"{error}. With it"
-    except AttributeError:
-        cause = "this torch has no OpenMP for our C to run on. With it"
     except Exception as error:
         said = (getattr(error, "stderr", None) or b"").decode(errors="replace").splitlines()
-        cause = "no C compiler could build our kernel. With gcc or clang"
-        if said:
-            first = next((line for line in said if "error" in line), said[0])
-            cause = f"our C does not compile ({first}). With it"
-    note(f"{cause}, decoding is about twice as fast.")
+        cause = next((line for line in said if "error" in line), first_line(error))
+    note(f"our C does not run here ({cause}). With gcc or clang, decoding is about twice as fast.")
 
 
 def converted(module: Any, convert: Callable[[Any], Any], shared: Any = None) -> Any:

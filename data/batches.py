@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from data.generate import batch_features, compute_features
+from data.generate import batch_features
 from data.store import Sample, layer_path
 from model import Target
 
@@ -62,23 +62,19 @@ class Batches:
     parts: Sequence[range]  # this process's, from `split`
 
     def __call__(self, step: int) -> Iterator[tuple[Batch, bool]]:
-        samples, rng = self.pick(step)
-        return self.collate(samples, [draw_anchors(s, self.anchors, rng) for s in samples], rng)
-
-    def pick(self, step: int) -> tuple[list[Sample], random.Random]:
-        """A step's samples, from a new order in each epoch, and its random numbers."""
+        """A step's samples, from a new order in each epoch, and in each a fresh draw of anchors."""
         if turn_to := getattr(
             self.samples, "turn_to", None
         ):  # a long run's change: trainer/fresh.py
             turn_to(step)
         rng, count = random.Random(f"{self.seed} step {step}"), len(self.samples)
         turns = (divmod(i, count) for i in range(step * self.size, (step + 1) * self.size))
-        return [self.samples[epoch_order(count, self.seed, epoch)[i]] for epoch, i in turns], rng
+        order = (epoch_order(count, self.seed, epoch)[i] for epoch, i in turns)
+        return self.collate([self.samples[i] for i in order], rng)
 
-    def collate(
-        self, samples: list[Sample], anchors: list[list[int]], rng: random.Random
-    ) -> Iterator[tuple[Batch, bool]]:
+    def collate(self, samples: list[Sample], rng: random.Random) -> Iterator[tuple[Batch, bool]]:
         """Each part, and whether it is the last. Only one part's features are held at a time."""
+        anchors = [draw_anchors(sample, self.anchors, rng) for sample in samples]
         tokens = [sample.tokens() for sample in samples]
         scored, device = self.scored_tokens(torch.cat(tokens), rng), self.target.norm.weight.device
         for part in self.parts:
@@ -87,23 +83,19 @@ class Batches:
             padded = pad_sequence([tokens[i] for i in part], batch_first=True)
             batch = (
                 padded,
-                self.padded_features([samples[i] for i in part], padded),
+                self.features([samples[i] for i in part], padded),
                 torch.tensor([samples[i].length for i in part]),
                 torch.tensor([anchors[i][:A] for i in part]),
                 *scored,
             )
             yield Batch(*(t.to(device) for t in batch)), part == self.parts[-1]
 
-    def padded_features(self, samples: list[Sample], tokens: Tensor) -> Tensor:
-        """From one pass of the target, if none are stored."""
+    def features(self, samples: list[Sample], tokens: Tensor) -> Tensor:
+        """Padded as the tokens are. From one pass of the target, if none are stored."""
         if any(layer_path(sample.shard, self.taps[0]).exists() for sample in samples):
-            return pad_sequence([self.features(sample) for sample in samples], batch_first=True)
+            each = [sample.features(self.target, self.taps) for sample in samples]
+            return pad_sequence(each, batch_first=True)
         return batch_features(self.target, tokens, self.taps)
-
-    def features(self, sample: Sample) -> Tensor:
-        if (stored := sample.features(self.taps)) is not None:
-            return stored.to(self.target.norm.weight.device)
-        return compute_features(self.target, sample.tokens(), self.taps)
 
     def scored_tokens(self, text: Tensor, rng: random.Random) -> tuple[Tensor, ...]:
         """The draft vocabulary, the batch's own tokens, and a random few of the rest. Each of those

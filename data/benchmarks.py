@@ -3,8 +3,8 @@
 import hashlib
 import http.client
 import urllib.request
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from data.prompts import to_prompt
 from data.readers import read_prompts, read_rows
@@ -16,8 +16,7 @@ SITE = "https://raw.githubusercontent.com/"
 MAX_BYTES = 2**24
 
 
-@dataclass(frozen=True)
-class Benchmark:
+class Benchmark(NamedTuple):
     file: str
     address: str
     sha256: str

@@ -17,8 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data.generate import Row
+from data.generate import Row, compute_features
 from errors import UserError
+from model import Target
 from support.files import Writer, check_version, open_tensors, read_notes, tensor_file, write_files
 
 VERSION = 1
@@ -52,11 +53,11 @@ class Sample:
     def tokens(self) -> Tensor:
         return self.read(self.shard).long()
 
-    def features(self, taps: Sequence[int]) -> Tensor | None:
-        """(S, T, H), if they are stored."""
-        paths = [layer_path(self.shard, tap) for tap in taps]
-        stored = all(map(Path.exists, paths))
-        return torch.stack([self.read(p) for p in paths], 1) if stored else None
+    def features(self, target: Target, taps: Sequence[int]) -> Tensor:
+        """(S, T, H), on the target's device: those that are stored, or else from a pass."""
+        if not all(map(Path.exists, paths := [layer_path(self.shard, tap) for tap in taps])):
+            return compute_features(target, self.tokens(), taps)
+        return torch.stack([self.read(path) for path in paths], 1).to(target.norm.weight.device)
 
 
 @dataclass(frozen=True)

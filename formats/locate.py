@@ -290,11 +290,13 @@ class Setup:
 
     def save(self, networks: Networks, folder: Path) -> None:
         """Writes the drafter as it now is into a new folder, in the dtype that it has."""
-        drafter = networks.lend("drafter")
+        drafter, extras = networks.lend("drafter"), networks.extras
         if not drafter or hasattr(drafter, "model") or isinstance(drafter.config, PublishedConfig):
             raise UserError("only a DFlash, DFlare or EAGLE-3 drafter can be saved. Load one.")
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise UserError(f"{folder} is not empty. Choose another folder, or delete it.")
+        if self.drafter and not extras:  # the reference goes without them
+            extras = checkpoint.load_extras(self.drafter, self.config, self.flags.runtime())
         origin, dtype = Origin(lasting_name(self.name), self.chat.thinks), drafter.norm.weight.dtype
-        files = checkpoint.drafter_files(drafter, networks.extras, origin, dtype)
+        files = checkpoint.drafter_files(drafter, extras, origin, dtype)
         write_files(folder, {release.CODE: json_file(release.record()), **files})

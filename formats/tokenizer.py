@@ -4,7 +4,7 @@ import codecs
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -146,8 +146,10 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self.to_bytes(ids).decode(errors="replace")
 
-    def stream(self) -> "Stream":
-        return Stream(self)
+    def stream(self) -> Callable[..., str]:
+        """Decodes piece by piece, holding back a character until its last byte has come."""
+        utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        return lambda ids, last=False: utf8.decode(self.to_bytes(ids), last)
 
 
 def vocabulary_files(folder: Path) -> list[Path]:
@@ -168,16 +170,6 @@ def any_tokenizer(folder: Path) -> Tokenizer:
     from formats.foreign_tokenizer import load_tokenizer
 
     return load_tokenizer(folder, cause)
-
-
-class Stream:
-    """Decodes piece by piece, holding back a character until its last byte has come."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.utf8 = tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
-
-    def push(self, ids: Iterable[int], last: bool = False) -> str:
-        return self.utf8.decode(self.tokenizer.to_bytes(ids), last)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -60,7 +60,7 @@ def pieces(record: Record, tokenizer: Tokenizer) -> Iterator[tuple[str, int, boo
     stream, tokens = tokenizer.stream(), iter(record["token_ids"])
     for turn, gained in enumerate([1, *record["accepted"]]):
         for place, token in zip(range(gained), tokens, strict=False):
-            yield stream.push([token], False), turn, place == gained - 1
+            yield stream([token], False), turn, place == gained - 1
 
 
 def answer(axes: Axes, rows: list[Record], folder: Path) -> None:

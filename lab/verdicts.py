@@ -1,7 +1,6 @@
 """ablate.py --compare: did a change help? From the runs' exams, so from any checkouts."""
 
 import contextlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -63,22 +62,19 @@ def _stored(folder: Path) -> Exam | None:
     raise UserError(f"{path} is damaged. Delete it, and the drafter sits the exam again.")
 
 
-def _sit_now(folder: Path, flags: CommonFlags, target: str | None, like: Exam | None) -> Exam:
+def _sit_now(folder: Path, flags: CommonFlags, target: str | None, count: int) -> Exam:
     """Nothing is written into the folder, which may be the bundled one or the hub's."""
     note(f"{folder} has no exam, and sits it now")
     if edits := release.edits():
         note(f"warning: it does so under this checkout's edits to {', '.join(edits)}")
     origin = read_origin(folder)
-    target = target or (like["name"] if like and not origin else None)
-    given = DecodingFlags(
-        target=target, drafter=str(folder.absolute()), paper=True, tune=flags.tune
-    )
-    given = replace(given, device=flags.device, dtype=flags.dtype, threads=flags.threads)
-    setup = Setup.of(replace(given, thinking=origin.thinking if origin else flags.thinking))
+    how = {name: getattr(flags, name) for name in ("device", "dtype", "threads", "tune")}
+    how["thinking"] = origin.thinking if origin else flags.thinking
+    setup = Setup.of(DecodingFlags(target=target, drafter=str(folder.absolute()), **how))
     networks = setup.load()
     chain, _ = getattr(networks.drafter, "proposers", (Proposer, None))
     proposer = chain(networks.target, networks.backend.network(networks.drafter))
-    exam = sit(proposer, setup.chat, len(like["answers"]) if like else None)
+    exam = sit(proposer, setup.chat, count)
     return exam | {"flags": {}, "edits": release.read_record(folder)["edits"]}
 
 
@@ -104,13 +100,16 @@ def _differences(first: list[Exam], other: list[Exam]) -> dict[str, str]:
 
 
 def compare(
-    named: list[tuple[str, list[Path]]], flags: CommonFlags, target: str | None
+    named: list[tuple[str, list[Path]]], flags: CommonFlags, target: str | None, count: int
 ) -> list[dict[str, Any]]:
     """A row for each name and its runs. The first is the baseline."""
     names, folders = zip(*named, strict=True)
     exams = {folder: _stored(folder) for runs in folders for folder in runs}
     like = next(filter(None, exams.values()), None)
-    sat = {run: exam or _sit_now(run, flags, target, like) for run, exam in exams.items()}
+    count, sat = len(like["answers"]) if like else count, {}
+    for run, exam in exams.items():
+        name = target or (like["name"] if like and not (exam or read_origin(run)) else None)
+        sat[run] = exam or _sit_now(run, flags, name, count)
     base = sat[folders[0][0]]
     for run, exam in sat.items():
         if exam["target"] != base["target"]:

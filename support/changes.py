@@ -53,6 +53,14 @@ def _as_written(module: Any) -> dict[str, object]:
     return {name: _meaning(value) for name, value in _contents(names)}
 
 
+def _read_by(function: Any) -> Iterator[object]:
+    """What a patch may be steered by, such as a strength: its variables, and what they hold."""
+    for table in inspect.getclosurevars(function)[:2] if inspect.isfunction(function) else ():
+        for x in table.values():
+            yield from (x, *(x if type(x) is dict else getattr(x, "__dict__", {})).values())
+            yield from (y for y in x if type(y) is not int) if type(x) is list else ()  # no tally
+
+
 def patches(name: str) -> dict[str, Any]:
     """The names in one of our modules that are not what its source makes them, each with a look at
     it. A global that the source lacks can change nothing, and torch.compile adds some."""
@@ -61,10 +69,7 @@ def patches(name: str) -> dict[str, Any]:
     now, written, found = dict[str, Any](_contents(vars(module))), _as_written(module), {}
     for x in now | written:
         if x.partition(".")[0] in written and _meaning(now.get(x)) != written.get(x):
-            read = inspect.getclosurevars(now[x])[:2] if inspect.isfunction(now.get(x)) else ()
-            values = [value for table in read for value in table.values()]  # such as a strength
-            values += [inner for value in values if type(value) is dict for inner in value.values()]
-            found[x] = _meaning(now.get(x)), [*map(_seen, values)]
+            found[x] = _meaning(now.get(x)), [*map(_seen, _read_by(now.get(x)))]
     return found
 
 

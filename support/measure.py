@@ -106,7 +106,7 @@ def show(
     green = terminal and not os.environ.get("NO_COLOR")
 
     def write(tokens: Sequence[int], drafted: bool = False, last: bool = False) -> None:
-        text = stream.push((token for token in tokens if token not in stop_ids), last)
+        text = stream((token for token in tokens if token not in stop_ids), last)
         text = harmless(text) if terminal else text
         text = GREEN + text + RESET if green and drafted and text else text
         print(text, end="\n" * last, flush=True)

@@ -48,11 +48,17 @@ def digest(source: str) -> str:
     return hashlib.sha256(repr(_syntax(ast.parse(source))).encode()).hexdigest()[:16]
 
 
+@functools.cache
+def _source(path: Path) -> str:
+    """Read once, as Python does: an edit that is made while a program runs is not what it runs."""
+    return path.read_text(encoding="utf-8")
+
+
 def hashes(*files: str) -> dict[str, str]:
     """Of those of the files that are there; by default, of all that are sealed."""
     patterns = files or [f"{name}.py" for name in _SEALED.split()]
     paths = (path for pattern in patterns for path in sorted(ROOT.glob(pattern)))
-    return {p.relative_to(ROOT).as_posix(): digest(p.read_text(encoding="utf-8")) for p in paths}
+    return {p.relative_to(ROOT).as_posix(): digest(_source(p)) for p in paths}
 
 
 def edits(*files: str) -> dict[str, str]:
@@ -75,7 +81,7 @@ def record() -> dict[str, Any]:
     sealed = git("log", "-1", "--format=%H", "--", HASHES).strip()
     for file in edited:
         before = git("show", f"{sealed}:./{file}").splitlines(keepends=True) if sealed else []
-        after = (ROOT / file).read_text(encoding="utf-8").splitlines(keepends=True)
+        after = _source(ROOT / file).splitlines(keepends=True)
         diff += difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")
     whole = hashlib.sha256(repr(hashes()).encode()).hexdigest()[:16]
     commit = git("rev-parse", "HEAD").strip() if sealed else None

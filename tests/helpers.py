@@ -182,6 +182,6 @@ def rewrite(folder, change):
 def settled(flags):
     """The flags and the runtime that train.py would go on with."""
     runtime = flags.runtime()
-    flags, start = setup.claim(flags, runtime.world)
+    flags, start = setup.read_start(flags, runtime.world)
     config = read_target_config(find_folder(start.target))
     return setup.settle(flags, start, config, setup.budget(flags, 0), runtime)

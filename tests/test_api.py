@@ -4,6 +4,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -218,9 +219,11 @@ def test_a_kept_prefix_never_outlives_an_edit(monkeypatch):
 
 
 def test_a_kept_prefix_never_outlives_what_a_patch_reads(monkeypatch):
-    model, forward, by, table = tiny(max_new_tokens=12, paper=True), MLP.forward, 1.0, {"by": 1.0}
-    monkeypatch.setattr(MLP, "forward", lambda mlp, x: forward(mlp, x) * by * table["by"])
-    for by, table["by"] in ((1.0, 1.0), (-1.0, 1.0), (-1.0, 0.0)):  # noqa: B007
+    model, forward = tiny(max_new_tokens=12, paper=True), MLP.forward
+    a, b, c, d = 1.0, {"by": 1.0}, SimpleNamespace(by=1.0), [1.0]
+    monkeypatch.setattr(MLP, "forward", lambda mlp, x: forward(mlp, x) * a * b["by"] * c.by * d[0])
+    for turned in range(5):
+        a, b["by"], c.by, d[0] = [-1.0] * turned + [1.0] * (4 - turned)
         assert model.answer(PROMPT).token_ids == greedy(model.target, CASE["prompt_ids"], 12)
 
 

@@ -361,9 +361,9 @@ def test_on_a_mac_the_default_is_the_cpu_with_its_recipe_and_its_c(smol, monkeyp
     "spoil, cause",
     [
         (lambda patch: patch.setattr(sys, "platform", "win32"), "for Linux and macOS"),
-        (lambda patch: patch.setenv("CC", "no-such-compiler"), "no C compiler"),
-        (lambda patch: patch.setenv("CC", "cc -include nothing.h"), "does not compile.*nothing.h"),
-        (lambda patch: patch.setattr(kernel, "openmp", lambda: patch.missing), "OpenMP"),
+        (lambda patch: patch.setenv("CC", "no-such-compiler"), "No such file.*no-such-compiler"),
+        (lambda patch: patch.setenv("CC", "cc -include nothing.h"), "error: nothing.h"),
+        (lambda patch: patch.setattr(kernel, "openmp", object), "GOMP_parallel"),
     ],
 )
 @needs_gcc

@@ -85,7 +85,7 @@ def recorder(graphs):
 def test_a_round_is_one_cuda_graph_for_all_rounds_and_prompts(kind, sampler, monkeypatch):
     monkeypatch.setattr(compiled, "KEY_STEP", 24)  # up to 16, a CPU has a product of its own
     target, graphs = tiny_target(layers=2), []
-    decoder = CompiledDecoder(target, proposer(kind, target), sampler, 64, recorder(graphs))
+    decoder = CompiledDecoder(target, proposer(kind, target), sampler, 64, backend=recorder(graphs))
     plain = Decoder(target, None, sampler)
     for prompt in ([1, 2, 3], list(range(30)), [5]):
         assert tokens(decoder, prompt, 34) == tokens(plain, prompt, 34)
@@ -97,7 +97,7 @@ def test_a_round_is_one_cuda_graph_for_all_rounds_and_prompts(kind, sampler, mon
 def test_a_cache_that_may_move_would_be_noticed(monkeypatch):
     monkeypatch.setattr(torch._dynamo, "mark_static_address", lambda _: None)
     graphs = []
-    tokens(CompiledDecoder(tiny_target(layers=1), None, Sampler(), 8, recorder(graphs)), [1], 2)
+    tokens(CompiledDecoder(tiny_target(layers=1), None, Sampler(), 8, backend=recorder(graphs)), [1], 2)
     assert "mutated inputs" in graphs[0][1]
 
 

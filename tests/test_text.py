@@ -12,7 +12,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
 from errors import UserError
 from formats.chat import Chat, Prompt
-from formats.tokenizer import Stream, Tokenizer
+from formats.tokenizer import Tokenizer
 from speculative import Round
 from support.flags import SampleFlags
 from support.measure import Answer, show
@@ -123,8 +123,8 @@ def test_our_own_bpe(tmp_path):
 def test_streamed_text_equals_the_whole(capsys):
     tokenizer = Tokenizer(REFERENCE / "target")
     for text in ["🙂你好👩‍👩‍👧é", *texts(50)]:
-        ids, stream = tokenizer.encode(text) + [511], Stream(tokenizer)  # 511 is no token
-        assert "".join(stream.push([id]) for id in ids) + stream.push([], last=True) == text
+        ids, stream = tokenizer.encode(text) + [511], tokenizer.stream()  # 511 is no token
+        assert "".join(stream([id]) for id in ids) + stream([], last=True) == text
     ids = tokenizer.encode("🙂你好")
     rounds = Round(ids[:3], 2), Round(ids[3:-1], 2), Round([502])
     show(rounds, lambda _: Answer(), [], tokenizer, [502], SampleFlags())

@@ -192,7 +192,9 @@ def test_a_scratch_run_keeps_its_flags_explains_its_target_and_can_move(cli, mon
             "with --resume --out out/scratch/"
             in cli("train", *SCRATCH, *SMALL, "--steps", 2, ok=False).err
         )
-    assert "after 2 steps" in cli("train", *SCRATCH, "--resume").out
+    (out,) = Path("out/scratch").glob("*/dflare")
+    assert "after 2 steps" in cli("train", *SCRATCH[:2], "--resume", "--out", out).out
+    assert len([*Path("out/scratch").iterdir()]) == 1  # it has remembered its --text
     err = cli("train", *SCRATCH, *SMALL, "--steps", 1, "--out", "other").err
     assert "sized for 0.02 minutes. For a new one, delete it" in err
     monkeypatch.chdir("..")

@@ -13,8 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from data.batches import Batches, draw_anchors, split
-from data.generate import compute_features
+from data.batches import Batches, split
 from data.prepare import Source
 from data.store import Sample
 from errors import UserError, command, harmless, note
@@ -61,12 +60,10 @@ class Student:
 
     def replayed(self, proposer: Proposer, tokens: int = 2**31) -> float:
         """τ on the first tokens of the held-out responses."""
-        results = []
+        results, like = [], self.runtime.like(drafter=True)
         for sample in self.held_out:
             text = sample.tokens()[: sample.prompt_length + tokens]
-            if (features := sample.features(proposer.taps)) is None:
-                features = compute_features(self.source.target, text, proposer.taps)
-            features = features.to(self.runtime.like(drafter=True))
+            features = sample.features(self.source.target, proposer.taps).to(like)
             results.append(exam.replay(proposer, text, features, sample.prompt_length))
         return tau(results)
 
@@ -87,8 +84,7 @@ def begin(
 
     @torch.no_grad()
     def held_out_loss(progress: float) -> float:
-        rng = random.Random(0)  # always at the same anchors
-        parts = data.collate(samples, [draw_anchors(s, data.anchors, rng) for s in samples], rng)
+        parts = data.collate(samples, random.Random(0))  # always at the same anchors
         with torch.random.fork_rng([device] * (device.type == "cuda")), runtime.autocast():
             sums = [loss(part, torch.tensor(progress).to(device)) for part, _ in parts]
         return float(sum(part[0] for part in sums) / sum(part[1] for part in sums))
@@ -106,7 +102,8 @@ def _examine(student: Student, steps: int) -> dict[str, float]:
         note(f"warning: no exam, because {error}")
         return {}
     record = recipe.read_record(folder / recipe.RECIPE)
-    data = f"{record['data']['key']}, {record['data'].get('samples')} samples"
+    samples = record["flags"]["samples"] or record["data"].get("samples")
+    data = f"{record['data']['key']}, {samples} samples"
     result |= {"name": lasting_name(student.start.target), "weights": exam.weights_of(folder)}
     result |= {"steps": steps, "data": data, "flags": record["flags"]}
     result |= {"code": code["hash"], "edits": code["edits"]}

@@ -41,20 +41,16 @@ class Start:
     target: str  # a hub name or a folder
     init: Path | None  # the drafter to go on from: that of --init, or the run's own
     saved_as: torch.dtype  # such a drafter keeps the precision that it came in
-    data: dict[str, Any]  # what a resumed run has recorded of its data
+    data: dict[str, Any]  # what a resumed run has recorded of its data; else empty
     lost: bool  # whether that data has been deleted since
     prompts: list[Prompt] | None = field(repr=False)  # those of --prompts, if they are needed
     text: str | None = field(repr=False)  # for a scratch target
     code: dict[str, Any] = field(repr=False)  # as it is now: the files may change while it runs
 
 
-def holds_model(folder: str) -> bool:
-    return Path(folder, "config.json").exists()
-
-
-def claim(flags: TrainFlags, world: World) -> tuple[TrainFlags, Start]:
+def read_start(flags: TrainFlags, world: World) -> tuple[TrainFlags, Start]:
     """Checks the flags, and that --out is free. With --resume, they become those of its run."""
-    if flags.init and not (flags.resume and flags.out and holds_model(flags.out)):
+    if flags.init and not (flags.resume and flags.out and Path(flags.out, "config.json").exists()):
         flags = _like_init(flags, find_folder(flags.init))
     if not flags.resume:
         recipe.check(flags)
@@ -69,9 +65,9 @@ def claim(flags: TrainFlags, world: World) -> tuple[TrainFlags, Start]:
     flags = replace(flags, drafter=flags.drafter or "dflare", target=flags.target or DEFAULT_TARGET)
     target = flags.target
     if target == "scratch":
-        text = text or scratch.read_corpus(flags.text)
+        text = text if text and not flags.resume else scratch.read_corpus(flags.text)
         target = str(scratch.home(flags.text, text) / "target")
-    init = Path(flags.out) if holds_model(flags.out) else None
+    init = Path(flags.out) if Path(flags.out, "config.json").exists() else None
     init, saved_as = init or (find_folder(flags.init) if flags.init else None), torch.bfloat16
     with contextlib.suppress(UserError, LookupError):  # `initial` says what is wrong with it
         saved_as = read_tensor(read_index(init), "norm.weight").dtype if init else saved_as
