@@ -69,9 +69,7 @@ class AblateFlags(CommonFlags):
 def grid(flags: AblateFlags) -> dict[str, list[Path]]:
     """The runs of the rows asked for, after those of dflash, with which each is compared."""
     if edits := ", ".join(release.edits()):
-        note(
-            f"warning: every row, dflash too, runs your edits to {edits}. To judge them: --compare"
-        )
+        note(f"warning: every row runs your edits to {edits}. To judge those, use --compare.")
     less = {"quarter": max(2, flags.samples // 4), "sixteenth": max(2, flags.samples // 16)}
     groups, seeds = {}, range(flags.seed, flags.seed + flags.seeds)
     for name in dict.fromkeys(["dflash", *(flags.rows or ROWS)]):

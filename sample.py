@@ -75,9 +75,8 @@ class Reference:
         how = self.sampler.temperature, self.sampler.top_k, self.sampler.top_p, seed, blocks.append
         for tokens in speculative.speculate(self.target, self.drafter, prompt, count, *how):
             parents = [max(0, node - 1) for node in range(len(blocks[-1]))]
-            yield Round(
-                tokens, len(os.path.commonprefix([tokens, blocks[-1][1:]])), blocks[-1], parents
-            )
+            drafted = len(os.path.commonprefix([tokens, blocks[-1][1:]]))
+            yield Round(tokens, drafted, blocks[-1], parents)
 
 
 class Model:
@@ -117,18 +116,16 @@ class Model:
     def _decoder_for(self, flags: SampleFlags, length: int) -> Any:
         target = self.network()
         if flags.way() == "reference":
-            return Reference(
-                target, self.runtime.backend.network(self.networks.drafter), flags.sampler()
-            )
+            drafter = self.runtime.backend.network(self.networks.drafter)
+            return Reference(target, drafter, flags.sampler())
         return self._keeper.decoder_for(flags.sampler(), length)
 
     def encode(self, prompt: Any, **settings: Any) -> list[int]:
         """The ids that the target reads for a text or a list of messages, chat template and all.
         Ids stay as they are."""
         go_on = with_keywords(self.flags, settings, _PER_CALL).continue_final_message
-        return self.setup.ids(prompt) or self.setup.encode_one(
-            to_prompt(prompt, "the prompt"), go_on
-        )
+        ids = self.setup.ids(prompt)
+        return ids or self.setup.encode_one(to_prompt(prompt, "the prompt"), go_on)
 
     def rounds(self, prompt: Sequence[int], index: int = 0, **settings: Any) -> Iterator[Round]:
         """The answer to a prompt's ids, in rounds. Samples with one seed differ by `index`."""

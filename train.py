@@ -235,9 +235,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     source = source_of(flags, start, target, chat, world)  # all that decides what the data is
     torch.manual_seed(flags.seed)
     if flags.drafter == "eagle3":  # a baseline, with a network and a loss of its own
-        from baselines.training import train_eagle
+        from baselines.training import eagle_run
 
-        return train_eagle(flags, start, source, drafter, budget, runtime, fit)
+        student, training, batches = eagle_run(flags, start, source, drafter, budget, runtime)
+        fit(training, batches, runtime)
+        return report(student, training)
     drafter = drafter or initialise(Drafter(drafter_config(flags, target.config, chat)))
     taps = drafter.config.taps
     if not start.data:  # unless it is resumed: will it fit, and what will the budget buy?

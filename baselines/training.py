@@ -1,31 +1,24 @@
-"""The rest of train.py's `main` for EAGLE-3, whose data has to come before its network: its head
+"""What train.py's `main` sets up, for EAGLE-3. Its data has to come before its network, whose head
 has a row for each token of a draft vocabulary."""
 
-from collections.abc import Callable
 from typing import Any
 
 from baselines.eagle3 import EagleLoss, eagle_config, new_eagle
-from data.batches import frequent_tokens
+from data.batches import Batches, frequent_tokens
 from data.generate import compute_features
 from data.prepare import Source
 from support.flags import TrainFlags
 from support.runtime import Runtime
 from trainer.optimizer import make_optimizer
-from trainer.report import Student, begin, report
+from trainer.report import Student, begin
 from trainer.responses import batches_of, write_responses
-from trainer.runs import Budget
+from trainer.runs import Budget, Run
 from trainer.setup import Start
 
 
-def train_eagle(
-    flags: TrainFlags,
-    start: Start,
-    source: Source,
-    drafter: Any,
-    budget: Budget,
-    runtime: Runtime,
-    fit: Callable[..., None],
-) -> None:
+def eagle_run(
+    flags: TrainFlags, start: Start, source: Source, drafter: Any, budget: Budget, runtime: Runtime
+) -> tuple[Student, Run, Batches]:
     target = source.target
     config = eagle_config(target.config, flags.block, mlp_width=flags.mlp_width)
     config = drafter.config if drafter else config  # a published one may have other taps
@@ -40,6 +33,5 @@ def train_eagle(
     data = batches_of(flags, source, samples, taps, None)
     loss = EagleLoss(target, drafter).to(runtime.device).requires_grad_()
     student = Student(drafter, None, held_out, source, flags, start, runtime)
-    training = begin(student, loss, make_optimizer(loss, flags.lr, not flags.paper), data, budget)
-    fit(training, data, runtime)
-    report(student, training)
+    optimizer = make_optimizer(loss, flags.lr, muon=not flags.paper)
+    return student, begin(student, loss, optimizer, data, budget), data

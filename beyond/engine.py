@@ -216,11 +216,8 @@ class Keeper:
         engine, old = self.engine, self.decoder
         stale, by_hand = self.version != self.networks.version, _parts(old) != self.made
         if stale or length > engine.capacity or sampler != engine.sampler:
-            engine = (
-                Engine.of(self.networks, self.flags, engine.capacity)
-                if stale
-                else copy.copy(engine)
-            )
+            fresh = Engine.of(self.networks, self.flags, engine.capacity)
+            engine = fresh if stale else copy.copy(engine)  # which keeps its packed drafter
             engine.sampler, engine.recalibrate = sampler, False
             if length > engine.capacity:
                 engine.capacity = min(2 * length, engine.target.config.context)

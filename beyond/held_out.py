@@ -58,11 +58,8 @@ def judge(student: Student, deadline: float) -> dict[str, float]:
         figures["replayed_tau"] = student.replayed(tree(student))
         figures["bundled_tau"] = student.replayed(tree(student, drafter=drafter, extras=extras))
 
-    engine, size = (
-        _engine(student),
-        TREE if deadline - time.monotonic() < CALIBRATION_SECONDS else None,
-    )
-    ways = {"ours": size, "plain": None, "lookup": size}
+    engine, hurried = _engine(student), deadline - time.monotonic() < CALIBRATION_SECONDS
+    ways = {"ours": TREE * hurried, "plain": None, "lookup": TREE * hurried}
     decoders = [warm_up(choose_decoder(engine, name, size=ways[name])) for name in ways]
     prompts = [sample.tokens()[: sample.prompt_length].tolist() for sample in student.held_out]
     with runtime.threads_for(config):

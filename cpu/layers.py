@@ -210,9 +210,7 @@ class InC:
 
     def __getattr__(self, name: str) -> Any:
         if name in ("twin", "layers") or (hasattr(nn.Module, name) and name != "modules"):
-            raise AttributeError(
-                f"a network in C has no {name}. Use model.target or model.drafter."
-            )
+            raise AttributeError(f"a network in C has no {name}, as model.target has")
         return getattr(self.twin, name)
 
 

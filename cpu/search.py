@@ -99,14 +99,10 @@ class SearchInC(TreeProposer):
         self.capacity = capacity
         if not self.slots:
             return
-        config, stack, search, inject = (
-            self.drafter.config,
-            self.drafter.stack,
-            self.search,
-            self.injection,
-        )
+        config, search, inject = self.drafter.config, self.search, self.injection
         self.rotary = Rotary(config, torch.arange(capacity + config.block), torch.float32)
-        self.job = stack.job(stack.stores(self.cache.layers, 1), ())  # which holds its arrays
+        stores = self.drafter.stack.stores(self.cache.layers, 1)
+        self.job = self.drafter.stack.job(stores, ())  # which holds its arrays
         search.block = inject.layers = self.job  # two copies
         inject.layers.layers, inject.layers.T = ctypes.addressof(self.context), len(config.taps)
         inject.layers.h = inject.layers.F = 0

@@ -63,9 +63,7 @@ class Batches:
 
     def __call__(self, step: int) -> Iterator[tuple[Batch, bool]]:
         """A step's samples, from a new order in each epoch, and in each a fresh draw of anchors."""
-        if turn_to := getattr(
-            self.samples, "turn_to", None
-        ):  # a long run's change: trainer/fresh.py
+        if turn_to := getattr(self.samples, "turn_to", None):  # see trainer/fresh.py
             turn_to(step)
         rng, count = random.Random(f"{self.seed} step {step}"), len(self.samples)
         turns = (divmod(i, count) for i in range(step * self.size, (step + 1) * self.size))
@@ -81,13 +79,9 @@ class Batches:
             # Columns in which every sample has only padding would cost memory, and teach nothing.
             A = max(1, *(samples[i].length - 1 - samples[i].prompt_length for i in part))
             padded = pad_sequence([tokens[i] for i in part], batch_first=True)
-            batch = (
-                padded,
-                self.features([samples[i] for i in part], padded),
-                torch.tensor([samples[i].length for i in part]),
-                torch.tensor([anchors[i][:A] for i in part]),
-                *scored,
-            )
+            own, at = [samples[i] for i in part], torch.tensor([anchors[i][:A] for i in part])
+            lengths = torch.tensor([sample.length for sample in own])
+            batch = padded, self.features(own, padded), lengths, at, *scored
             yield Batch(*(t.to(device) for t in batch)), part == self.parts[-1]
 
     def features(self, samples: list[Sample], tokens: Tensor) -> Tensor:

@@ -114,9 +114,8 @@ def parse(text: str, start: int, where: str, fix: str) -> tuple[Any, int]:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise UserError(
-            f"{where}: not valid JSON ({getattr(error, 'msg', error)}). {fix}"
-        ) from None
+        cause = getattr(error, "msg", error)
+        raise UserError(f"{where}: not valid JSON ({cause}). {fix}") from None
     level = [value]
     for _ in range(MAX_NESTING + 1):
         nested = (x for x in level if isinstance(x, dict | list))

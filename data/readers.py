@@ -81,9 +81,7 @@ def read_rows(path: Path, key: str | None = None) -> Iterator[tuple[Any, str]]:
     name = path.name.lower()
     kind = Path(name.removesuffix(".gz")).suffix
     if path.is_dir():
-        tables = (
-            p for p in path.rglob("*.*") if re.search(r"\.(parquet|jsonl?|[ct]sv|txt)", p.name)
-        )
+        tables = (p for p in path.rglob("*") if re.search(r"\.(parquet|json|[ct]sv|txt)", p.name))
         fix = f"Give each file its own --prompts. It has: {' '.join(map(str, sorted(tables))):.600}"
         if any(path.rglob("*.arrow")):
             fix = "Export a split with datasets: load_from_disk(FOLDER).to_json('prompts.jsonl')"

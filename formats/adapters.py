@@ -87,12 +87,9 @@ def with_base(folder: Path) -> Path:
         ) from None
     files: dict[str, Path] = {}
     for place in (base, folder):
-        paths = filter(
-            Path.is_file, (*place.iterdir(), *place.glob("additional_chat_templates/*.jinja"))
-        )
-        wanted = (
-            p for p in paths if place is base or not (p in beside or p.match("model.safetensors*"))
-        )
+        paths = *place.iterdir(), *place.glob("additional_chat_templates/*.jinja")
+        unwanted = () if place is base else (*beside, *place.glob("model.safetensors*"))
+        wanted = (path for path in paths if path.is_file() and path not in unwanted)
         if "chat_template" in tokenizer_config(place):  # the base's would overrule the adapter's
             files = {name: p for name, p in files.items() if p.suffix != ".jinja"}
         files |= {str(path.relative_to(place)): path for path in wanted}

@@ -99,10 +99,8 @@ def load_target(folder: Path, runtime: Runtime) -> Target:
 
 def target_files(target: Target) -> dict[str, Writer]:
     tensors = in_dtype(stored_tensors(target, "model."), torch.bfloat16)
-    return {
-        "model.safetensors": tensor_file(tensors),
-        "config.json": json_file(configs.target_json(target.config, "bfloat16")),
-    }
+    config = configs.target_json(target.config, "bfloat16")
+    return {"model.safetensors": tensor_file(tensors), "config.json": json_file(config)}
 
 
 def check_fit(name: object, drafter: DrafterConfig, target: TargetConfig) -> None:

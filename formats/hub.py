@@ -39,9 +39,7 @@ def fetch(name: str, revision: Any = None) -> Path:
     if name == "bundled":
         return BUNDLED
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or path.exists() or path.parts[0] == "out":
-        raise UserError(
-            f"{name!r} is not a folder. Give a model's folder, or a hub name (org/model)."
-        )
+        raise UserError(f"{name!r} is not a folder. Give one, or a hub name (org/model).")
     revision = revision and str(revision)
     return _cached(name, revision) or _download(name, revision)
 

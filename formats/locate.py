@@ -53,9 +53,7 @@ def _against_bundled(drafter: Path) -> None:
         last = json.loads((drafter / "log.jsonl").read_bytes().splitlines()[-1])
         if (ours := last["replayed_tau"]) < (theirs := last["bundled_tau"]):
             figures = f"τ {ours:.2f} against {theirs:.2f} on its held-out text"
-            note(
-                f"{drafter} is weaker than the bundled drafter ({figures}). Try --drafter bundled."
-            )
+            note(f"{drafter} is weaker than the bundled drafter ({figures}). Try --drafter bundled")
     except (OSError, ValueError, LookupError, TypeError):
         note(f"{drafter} was never set beside the bundled drafter. Try --drafter bundled too.")
 
@@ -181,9 +179,7 @@ class Setup:
         if flags.compile and isinstance(config, ForeignConfig):
             raise UserError(f"--compile needs a target that model.py runs, unlike {name}. Drop it.")
         if flags.compile and runtime.packs:
-            note(
-                "a CPU decodes faster without --compile, so it is ignored. Add --no-tune to insist"
-            )
+            note("a CPU decodes faster without --compile, and so does. Add --no-tune to insist.")
         if base and origin and lasting_name(base) == origin.target:
             note(f"{name} is an adapter, so it takes the drafter of its base, {base}")
         elif origin and lasting_name(name) != origin.target and not _moved(origin):
@@ -209,10 +205,8 @@ class Setup:
         given = prompt if isinstance(prompt, Mapping) else {"input_ids": prompt}
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it is no array of numbers
             if len(ids := torch.as_tensor(given.get("input_ids"))):
-                whole = (
-                    not ids.is_floating_point()
-                    and ids.numel() == ids.shape[-1] < self.config.context
-                )
+                whole = ids.numel() == ids.shape[-1] < self.config.context
+                whole = whole and not ids.is_floating_point()
                 if not (whole and 0 <= ids.min() <= ids.max() < (self.chat.rows or 2**31)):
                     limits = f"under {self.config.context} ids, from 0 to below {self.chat.rows}"
                     raise UserError(f"the prompt's ids are not one text. Give a row of {limits}.")
@@ -247,10 +241,8 @@ class Setup:
                 raise UserError(f"the target is on {runtime.device}. Move the drafter there.")
             which = "in memory"
         elif self.drafter:
-            drafter, kind = (
-                checkpoint.load_drafter(self.drafter, config, runtime),
-                kind_of(self.drafter),
-            )
+            drafter = checkpoint.load_drafter(self.drafter, config, runtime)
+            kind = kind_of(self.drafter)
             if not getattr(flags, "reference", False):
                 extras = checkpoint.load_extras(self.drafter, config, runtime)
             title = "DSpark" if hasattr(drafter, "markov_head") else _TITLES[kind]
@@ -282,9 +274,7 @@ class Setup:
             words = " ".join(f"{dashed(name)} {value:g}" for name, value in advised.items())
             note(f"the target's generation_config.json recommends other settings: {words}")
         networks = Networks(runtime.backend, target, drafter, extras)
-        for name in ["drafter"] * own + ["target"] * (
-            self.model is not None
-        ):  # the caller has them
+        for name in ["drafter"] * own + ["target"] * bool(self.model):  # the caller has them
             networks.lend(name)
         return networks
 

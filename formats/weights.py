@@ -37,12 +37,9 @@ def read_index(folder: Path) -> Index:
     for path in files:
         with open_tensors(path) as file:
             for name in file.keys():  # noqa: SIM118
-                stored = file.get_slice(name)
-                floats = stored.get_dtype() in ("BF16", "F16", "F32", "F64")
-                if not floats and name not in ("d2t", "t2d"):  # EAGLE-3's draft vocabulary
-                    raise UserError(
-                        f"{path}: {name} is {stored.get_dtype()}. Use a model without quantisation."
-                    )
+                kind, ids = (stored := file.get_slice(name)).get_dtype(), name in ("d2t", "t2d")
+                if kind not in ("BF16", "F16", "F32", "F64") and not ids:  # a draft vocabulary's
+                    raise UserError(f"{path}: {name} is {kind}. Use a model without quantisation.")
                 if not name.endswith("rotary_emb.inv_freq"):  # old files store this constant
                     index[name] = (path, tuple(stored.get_shape()))
     return index

@@ -144,9 +144,7 @@ def draw(picture: Callable[[Axes], None], path: Path) -> None:
             picture((made := figure.Figure((6, 3.6), layout="constrained")).subplots())
             made.savefig(path, dpi=120)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise UserError(
-            f"cannot draw {path.name} ({error!r:.60}). Record its data again."
-        ) from None
+        raise UserError(f"cannot draw {path.name} ({error!r:.60}). Record it again.") from None
 
 
 def check_picture(path: Path) -> None:

@@ -98,11 +98,10 @@ def scratch_table(
 def cost_table(runtime: Runtime, shape: StackConfig = QWEN3_4B, length: int = 128) -> str:
     """The published DFlash's shape, with random weights: a round's cost, never its gain."""
     draft_shape: Any = asdict(shape) | {"layers": 5, "taps": spread_taps(shape.layers, 5)}
-    config = DrafterConfig(
-        **draft_shape, flare=False, block=16, mask_id=0, target_layers=shape.layers
-    )
+    draft_shape |= {"flare": False, "block": 16, "mask_id": 0, "target_layers": shape.layers}
     with torch.device("meta"):  # so that no float32 copy is ever made
-        target, drafter = Target(TargetConfig(**asdict(shape), qk_norm=True)), Drafter(config)
+        target = Target(TargetConfig(**asdict(shape), qk_norm=True))
+        drafter = Drafter(DrafterConfig(**draft_shape))
     for model, like in ((target, runtime.like()), (drafter, runtime.like(drafter=True))):
         for parameter in model.to(like.dtype).to_empty(device=like.device).parameters():
             torch.nn.init.normal_(parameter, mean=float(parameter.dim() == 1), std=0.02)
@@ -140,9 +139,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if flags.threads:  # for the commands that this one starts
         os.environ["OMP_NUM_THREADS"] = str(flags.threads)
     if runtime.device.type != "cuda" and not flags.small:
-        raise UserError(
-            "this check needs a CUDA GPU. On this device, add --small, or run bench.py."
-        )
+        raise UserError("this check needs a CUDA GPU. Here, add --small, or run bench.py.")
     if installed("pytest") and (HERE / "tests").is_dir():
         print(python(str(HERE), "-m", "pytest", "-q", "tests/test_cuda.py").splitlines()[-1])
     else:

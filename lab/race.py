@@ -64,9 +64,8 @@ class CompareFlags:
 def _trained(flags: CompareFlags, kind: str, budget: str, seed: int) -> Path:
     words = [f"--drafter={kind}", f"--target={flags.target}", f"--samples={flags.samples}", budget]
     words += [f"--layers={flags.layers}", "--head-width=0"] * (kind != "eagle3")
-    return trained(
-        words + [f"--device={flags.device}"] * bool(flags.device), seed, flags.out, flags.data
-    )
+    words += [f"--device={flags.device}"] * bool(flags.device)
+    return trained(words, seed, flags.out, flags.data)
 
 
 class _Narrow(Proposer):

@@ -92,9 +92,7 @@ def _differences(first: list[Exam], other: list[Exam]) -> dict[str, str]:
         if all(sides) and len({*sides[0], *sides[1]}) > 1:
             found[name] = " against ".join(" or ".join(side) for side in sides)
     edits = [exam["edits"] for exam in (*first, *other)]
-    if files := sorted(
-        {file for a in edits for b in edits for file in a if a[file] != b.get(file)}
-    ):
+    if files := sorted({x for a in edits for b in edits for x in a if a[x] != b.get(x)}):
         found["code"] = ", ".join(files)
     return found
 

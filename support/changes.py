@@ -81,14 +81,11 @@ def own_methods(x: object) -> list[str]:
 
 def hooked(network: Any) -> bool:
     """Whether any of its modules has a hook, or a method of its own."""
-    everywhere = (
-        nn.modules.module._global_forward_hooks,
-        nn.modules.module._global_forward_pre_hooks,
-    )
-    return any(everywhere) or any(
-        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or own_methods(m)
-        for m in network.modules()
-    )
+    base = nn.modules.module
+    hooks: list[Any] = [base._global_forward_hooks, base._global_forward_pre_hooks]
+    for m in network.modules():
+        hooks += m._forward_hooks, m._forward_pre_hooks, m._backward_hooks, own_methods(m)
+    return any(hooks)
 
 
 def look(network: nn.Module) -> list[object]:

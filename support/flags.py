@@ -142,11 +142,7 @@ class CommonFlags:
     seed: int = flag(0, "fixes every random draw", number(int, 0, 2**63 - 1))
     _: KW_ONLY
     tune: bool = flag(True, "run exactly the modules of model.py, with no packed or fused layer")
-    threads: int | None = flag(
-        None,
-        "CPU threads (default: one a core, but one to decode a tiny target)",
-        number(int, 1, 1024),
-    )
+    threads: int | None = flag(None, "on a CPU (default: one a core)", number(int, 1, 1024))
 
     def runtime(self) -> "Runtime":
         from support.runtime import Runtime
@@ -160,14 +156,11 @@ class DecodingFlags(CommonFlags):
     drafter: str | None = flag(
         None,
         "a drafter or a smaller model, by hub name or folder; or dflare, dflash, eagle3, bundled, "
-        "lookup or none "
-        "(default: the newest under ./out, or else the bundled one, or else lookup)",
+        "lookup or none (default: the newest under ./out, or else bundled, or else lookup)",
     )
     temperature: float = flag(0.0, "0 is greedy", number(float, 0, 1000))
     top_k: int = flag(0, "sample from the K likeliest tokens; 0 for all", COUNT_OR_ZERO)
-    top_p: float = flag(
-        1.0, "sample from the likeliest that add up to P", number(float, 0, 1, True)
-    )
+    top_p: float = flag(1.0, "sample from the likeliest that sum to P", number(float, 0, 1, True))
     paper: bool = flag(False, "the papers' algorithm: the whole block as one chain")
     tree_size: int | None = flag(
         None, "tokens verified a round, anchor included (default: what pays)", number(int, 2, 512)
@@ -184,9 +177,7 @@ class DecodingFlags(CommonFlags):
 
     def __post_init__(self) -> None:
         if self.paper and self.tree_size:
-            raise UserError(
-                "--paper verifies the whole block, as a chain. Drop it, or --tree-size."
-            )
+            raise UserError("--paper verifies the block as a chain. Drop it, or --tree-size.")
 
     def refuse_for_reference(self, *more: str) -> None:
         for name in ("compile", "min_p", "repetition_penalty", *more):
@@ -211,11 +202,7 @@ class SampleFlags(DecodingFlags):
     proposer: str | None = flag(None, "another way to draft, from beyond/engine.py", metavar="NAME")
     chat: bool = flag(False, "a conversation: a turn for each line of stdin")
     stop: Sequence[str] | None = flag(
-        None,
-        "end the answer with this text; may be repeated",
-        _some_text,
-        action="append",
-        metavar="TEXT",
+        None, "a text that ends the answer; may be repeated", _some_text, action="append"
     )
     continue_final_message: bool = flag(False, "go on with a prompt's closing assistant message")
     reference: bool = flag(False, "decode with speculative.speculate, the one function, as it is")
@@ -274,11 +261,7 @@ class TrainFlags(CommonFlags):
     init: str | None = flag(None, "start from this drafter: a hub name, a folder, or bundled")
     resume: bool = flag(False, "go on with the run in --out")
     layers: int = flag(None, "the drafter's depth", number(int, 1, 64))
-    taps: int = flag(
-        None,
-        "target layers read (default: 5 for DFlash, 9 for DFlare); 0 for just its embeddings",
-        COUNT_OR_ZERO,
-    )
+    taps: int = flag(None, "layers read (DFlash: 5, DFlare: 9); 0: the embeddings", COUNT_OR_ZERO)
     block: int = flag(None, "block length, anchor included", number(int, 2, MAX_BLOCK))
     mlp_width: int = flag(None, "the width of the drafter's MLPs", number(int, 1, 2**17))
     vocabulary: int = flag(None, "size of the draft vocabulary", COUNT)
@@ -303,9 +286,7 @@ class TrainFlags(CommonFlags):
         "(default: 8 on a CPU, from --minutes 60 on, with no --samples or --prompts)",
         COUNT_OR_ZERO,
     )
-    exam: int | None = flag(
-        None, "prompts in the closing exam; 0 for none (default: all 64)", number(int, 0, 64)
-    )
+    exam: int | None = flag(None, "prompts in the closing exam (default: 64)", number(int, 0, 64))
     typed: frozenset[str] = field(default=frozenset(), compare=False)  # even at their defaults
 
     def __post_init__(self) -> None:

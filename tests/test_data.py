@@ -49,9 +49,9 @@ def test_responses_and_features_are_the_targets_own(kind):
         assert 0 < len(response) <= 16 and response == greedy(writer.target, prompt, len(response))
         expected = forward(writer.target, text[:-1], (0, 3))[1]
         torch.testing.assert_close(
-            sample.features((0, 3))[:-1].float(), expected, atol=1e-3, rtol=1e-2
+            sample.features(writer.target, (0, 3))[:-1].float(), expected, atol=1e-3, rtol=1e-2
         )
-    assert len(set(map(tuple, asked))) == 6
+    assert len(set(map(tuple, asked))) == 6 and len([*Path("data").glob("*.layer*")]) == 2
     if kind == "given":  # the ids that sample.py makes
         assert sorted(asked) == sorted(map(writer.chat.encode, prompts))
     if kind == "self-written":

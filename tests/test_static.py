@@ -97,7 +97,9 @@ def test_a_round_is_one_cuda_graph_for_all_rounds_and_prompts(kind, sampler, mon
 def test_a_cache_that_may_move_would_be_noticed(monkeypatch):
     monkeypatch.setattr(torch._dynamo, "mark_static_address", lambda _: None)
     graphs = []
-    tokens(CompiledDecoder(tiny_target(layers=1), None, Sampler(), 8, backend=recorder(graphs)), [1], 2)
+    tokens(
+        CompiledDecoder(tiny_target(layers=1), None, Sampler(), 8, backend=recorder(graphs)), [1], 2
+    )
     assert "mutated inputs" in graphs[0][1]
 
 

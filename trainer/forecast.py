@@ -52,11 +52,8 @@ def forecast(
 
     def buys(seconds: float, left: float) -> tuple[int, int]:
         share = seconds * data_share(flags)
-        samples = min(
-            flags.samples or max(ready, share / sample),
-            ready + 0.7 * left / sample,
-            len(prompts or ()) or math.inf,
-        )
+        wanted = flags.samples or max(ready, share / sample)
+        samples = min(wanted, ready + 0.7 * left / sample, len(prompts or ()) or math.inf)
         steps = (left - max(0, samples - ready) * sample - reserve(seconds, flags.exam != 0)) / step
         return int(max(0, samples)), int(max(0, steps))
 

@@ -92,17 +92,11 @@ def with_defaults(
     if gpu and not flags.resume and flags.feature_gb == 20 and "feature_gb" not in flags.typed:
         values["feature_gb"] = 0.0  # a GPU fills any disk in minutes, and a pass costs it little
     flags = replace(flags, **values)
-    for name in ("micro_batch", "layers"):
-        while (
-            name in values
-            and getattr(flags, name) > 1
-            and _training_bytes(flags, target) > 0.9 * free
-        ):
+    for name in (name for name in ("micro_batch", "layers") if name in values):
+        while getattr(flags, name) > 1 and _training_bytes(flags, target) > 0.9 * free:
             flags = replace(flags, **{name: getattr(flags, name) - 1})
     if flags.batch < processes:
-        raise UserError(
-            f"--batch {flags.batch} cannot be shared by {processes} processes. Raise it."
-        )
+        raise UserError(f"--batch {flags.batch} is too few for {processes} processes. Raise it.")
     if flags.length > target.context:
         raise UserError(f"--length is over the target's context. Use {target.context} at most.")
     return flags

@@ -130,9 +130,8 @@ def report(student: Student, training: Run) -> None:
         from beyond.held_out import judge
 
         # It has its share of the time, even if the exam, or a resume, was late.
-        figures |= judge(
-            student, time.monotonic() + reserve(training.budget.seconds, False) - SHUT_DOWN
-        )
+        seconds = reserve(training.budget.seconds, False) - SHUT_DOWN
+        figures |= judge(student, time.monotonic() + seconds)
     training.log(figures)
 
     words = ["--drafter", out, *["--thinking"] * flags.thinking, *["--raw"] * flags.raw]

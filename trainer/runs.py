@@ -68,9 +68,8 @@ class Run:
         again: str = "with --resume",  # how the user takes the run up again
     ) -> None:
         self.folder, self.model, self.optimizer, self.world = folder, model, optimizer, world
-        self.budget, self.export, self.evaluate = budget, export, evaluate
-        self.save_seconds, self.evaluations = save_seconds, evaluations
-        self.step, self.again = 0, again
+        self.budget, self.export, self.evaluate, self.again = budget, export, evaluate, again
+        self.save_seconds, self.evaluations, self.step = save_seconds, evaluations, 0
         self.metrics: dict[str, float] = {}  # the loss's, for the step that is being recorded
         self.age = self.trained = 0.0  # seconds before this start: in all, and in the loop
         self.saved_step: int | None = None
@@ -181,9 +180,8 @@ class Run:
             trained = self.trained + now - self.started
             notes = {"version": VERSION, "step": self.step, "age": age, "trained": trained}
             # The state is complete in itself and goes first, so no drafter is ever ahead of it.
-            files.write_files(
-                self.folder, {STATE: files.tensor_file(tensors, notes), **self.export()}
-            )
+            state_file = {STATE: files.tensor_file(tensors, notes)}
+            files.write_files(self.folder, {**state_file, **self.export()})
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
     def restore(self) -> None:
