@@ -13,7 +13,7 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +35,10 @@ from cpu.packing import Single
 from cpu.round import DecoderInC
 from data.benchmarks import load_prompts
 from drafter import Drafter
-from errors import UserError, harmless, note, run
+from errors import UserError, first_line, harmless, note, run
 from formats.chat import Prompt
 from formats.checkpoint import fitted_config
-from formats.configs import kind_of
+from formats.configs import PublishedConfig, kind_of
 from formats.hub import find_folder
 from formats.locate import Setup, trained_drafters
 from lab.peers import Method, Peers, installed
@@ -99,6 +99,7 @@ class Runner:
     results: list[Result] = field(default_factory=list)
     drafts: list[int] = field(default_factory=list)  # how many were kept, where a round drafted
     draft_seconds: float | None = None
+    peer: bool = True  # another program's, which may fail in any way
 
     @staticmethod
     def of(decoder: Any, engine: Engine) -> "Runner":
@@ -111,7 +112,7 @@ class Runner:
         def watch(gained: Round) -> None:
             runner.drafts += [gained.drafted] * bool(gained.draft)
 
-        runner, timed = Runner(generate), None
+        runner, timed = Runner(generate, peer=False), None
         if isinstance(decoder, Decoder):
             if decoder.proposer and not engine.whole_graphs():  # a compiled round has no parts
                 decoder.proposer = timed = _Timed(decoder.proposer, engine.runtime)
@@ -140,6 +141,12 @@ def our_decoders(engine: Engine, flags: BenchFlags) -> dict[str, Callable[[], De
     return decoders | {"plain": partial(choose, "plain", size=None)}  # it comes unasked
 
 
+def _late(make: Callable[..., Method], **options: Any) -> Runner:
+    """A peer that is loaded at its first turn."""
+    made = cache(partial(make, **options))
+    return Runner(lambda *turn: made()(*turn))
+
+
 def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, Runner]:
     ours, config = our_decoders(engine, flags), engine.target.config
     peers = Peers(setup.chat.folder, engine.runtime, engine.sampler, [*config.stop_ids])
@@ -150,8 +157,8 @@ def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, R
             raise UserError("the dflash package cannot run DFlare. Give a DFlash --dflash-drafter.")
     elif setup.drafter and isinstance(engine.drafter, Drafter) and not engine.drafter.config.flare:
         backbones = [setup.drafter]
-    values = vars(fitted_config(backbones[0], config)) if backbones else {}
-    if values.get("shifted") or values.get("markov_rank") or values.get("bare_table"):
+    kind = backbones and fitted_config(backbones[0], config)
+    if type(kind) is PublishedConfig and (kind.shifted or kind.markov_rank or kind.bare_table):
         backbones = []  # the package would take DSpark, or the speculators format, for DFlash
 
     sweep = SWEEP + TREES[: 6 if engine.runtime.device.type == "cpu" else None]
@@ -164,12 +171,12 @@ def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, R
             reference = Reference(engine.target, engine.network(engine.drafter), engine.sampler)
             runners[name] = Runner.of(reference, engine)
         elif name == _ASSISTED and installed("transformers") and small:
-            runners[name] = Runner(peers.transformers(assistant=setup.drafter))
+            runners[name] = _late(peers.transformers, assistant=setup.drafter)
         elif name.startswith("transformers") and installed("transformers") and name != _ASSISTED:
-            runners[name] = Runner(peers.transformers(lookup=name.endswith("lookup")))
+            runners[name] = _late(peers.transformers, lookup=name.endswith("lookup"))
         elif name == "dflash" and installed("dflash") and installed("transformers") and backbones:
             note(f"the dflash package runs {backbones[0]}")
-            runners[name] = Runner(peers.dflash(backbones[0]))
+            runners[name] = _late(peers.dflash, folder=backbones[0])
         else:
             needs = {"dflash": "the dflash package and a DFlash drafter"}.get(name, "a drafter")
             needs = "transformers" if name.startswith("transformers") else needs
@@ -250,12 +257,22 @@ def take_turns(
     count: int, seed: int = 0,
 ) -> list[dict[str, Any]]:  # fmt: skip
     """A row for each method, on one set of prompts."""
+
+    def turn(prompt: list[int], count: int, seed: int) -> None:
+        for name, runner in list(runners.items()):
+            try:
+                runner.results.append(runner.generate(prompt, setup.room(prompt, count), seed))
+            except Exception as error:
+                if not runner.peer:
+                    raise
+                note(f"leaving out {name}, which fails: {first_line(error)}")
+                del runners[name]
+
+    turn(prompts[0], min(8, count), 0)
     for runner in runners.values():
-        runner.generate(prompts[0], setup.room(prompts[0], min(8, count)), 0)
         runner.reset()
     for index, prompt in enumerate(tqdm(prompts, harmless(title), leave=False)):
-        for runner in runners.values():
-            runner.results.append(runner.generate(prompt, setup.room(prompt, count), seed + index))
+        turn(prompt, count, seed + index)
     return [summary(name, r, runners["plain"], prompts, engine) for name, r in runners.items()]
 
 

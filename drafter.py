@@ -45,6 +45,7 @@ class DrafterConfig(StackConfig):
     fusion: str | None = None  # each of the three parts follows `flare`, unless it is set
     own_kv: bool | None = None
     rising: bool | None = None
+    bare_table: bool = False  # it skips the scale that a target such as Gemma gives its embeddings
 
     @property
     def parts(self) -> Parts:
@@ -178,7 +179,9 @@ class Drafter(nn.Module):
         config = self.config
         slots = torch.arange(config.block, device=anchors.device)
         blocks = torch.where(slots == 0, anchors[..., None], config.mask_id)  # (b, A, B)
-        x = target.embed_tokens(blocks.flatten(1)).to(self.norm.weight.dtype)  # (b, A·B, H)
+        table = target.embed_tokens
+        x = table.weight[blocks] if config.bare_table else table(blocks)
+        x = x.flatten(1, 2).to(self.norm.weight.dtype)  # (b, A·B, H)
         rotate = Rotary(config, (positions[..., None] + slots).flatten(1), x.dtype)
         x = self.run_layers(x, context, rotate, attend)
         return self.norm(x).unflatten(1, (-1, config.block))[:, :, 1:]  # all but the anchors

@@ -217,21 +217,22 @@ def fit(
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags, began = parse(TrainFlags, __doc__, argv), time.monotonic()
-    runtime = flags.runtime()  # the device and the dtype
-    runtime = replace(runtime, world=(world := World.join(runtime.device)))  # torchrun's processes
+    world = World.join(flags.runtime().device)  # torchrun's processes
     # `start` has the target's name, and what --init or --resume go on from, whose flags now hold.
     flags, start = setup.read_start(flags, world)
-    budget = setup.budget(flags, began)  # --steps, or --minutes for the whole command
+    runtime = replace(flags.runtime(), world=world)  # the device and the dtype
+    budget = setup.budget(flags, start, began)  # --steps, or --minutes for the whole command
     setup.pretrain(flags, start, budget, runtime, fit)  # only for --target scratch, and only once
 
     # The target, which stays frozen. The flags' defaults, and mixed precision, follow its size.
     folder = find_folder(start.target)
-    flags, runtime = setup.settle(flags, start, read_target_config(folder), budget, runtime)
     chat = Chat(folder, flags.system, flags.thinking, flags.raw)  # its tokenizer and template
-    target = load_target(folder, runtime)
+    config = chat.ending(read_target_config(folder))  # its shape, and its stop tokens
+    flags, runtime = setup.settle(flags, start, config, budget, runtime)
+    target = load_target(folder, runtime, config)
 
     # The drafter: that of --init or --resume, with its extras. Or else None, and then a new one.
-    drafter, extras = setup.initial(flags, start, target.config, runtime)
+    drafter, extras = setup.initial(flags, start, config, runtime)
     source = source_of(flags, start, target, chat, world)  # all that decides what the data is
     torch.manual_seed(flags.seed)
     if flags.drafter == "eagle3":  # a baseline, with a network and a loss of its own
@@ -240,7 +241,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         student, training, batches = eagle_run(flags, start, source, drafter, budget, runtime)
         fit(training, batches, runtime)
         return report(student, training)
-    drafter = drafter or initialise(Drafter(drafter_config(flags, target.config, chat)))
+    drafter = drafter or initialise(Drafter(drafter_config(flags, target, chat)))
     taps = drafter.config.taps
     if not start.data:  # unless it is resumed: will it fit, and what will the budget buy?
         forecast(flags, source, DraftLoss(target, drafter), budget, runtime)
@@ -250,7 +251,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     samples, held_out, budget = write_responses(flags, start, source, taps, budget)
 
     # Beyond the papers: a draft vocabulary, and a head that knows the previous token.
-    extras = None if flags.paper else setup.extras(flags, drafter.config, extras, samples)
+    extras = None if flags.paper else setup.extras(flags, start, drafter.config, extras, samples)
 
     # A step's batch: some samples, and in each response a fresh draw of anchors.
     batches = batches_of(flags, source, samples, taps, extras)

@@ -7,11 +7,13 @@ It needs no training. It reads the text for itself, with all of its layers, and 
 the target's features.
 """
 
+from dataclasses import fields
+
 import torch
 from torch import Tensor, nn
 
 from baselines.stepwise import StepConfig, StepDrafter
-from model import Cache, Target
+from model import Cache, Target, TargetConfig
 
 BLOCK = 6
 
@@ -21,7 +23,8 @@ class SmallModel(StepDrafter):
 
     def __init__(self, model: Target, target_vocab_size: int) -> None:
         super().__init__()
-        self.model, self.config = model, StepConfig(**vars(model.config), block=BLOCK)
+        shape = {field.name: getattr(model.config, field.name) for field in fields(TargetConfig)}
+        self.model, self.config = model, StepConfig(**shape, block=BLOCK)
         shared = min(target_vocab_size, self.config.vocab_size)  # either may have spare rows
         self.vocabulary = torch.arange(shared, device=model.norm.weight.device)
 

@@ -11,7 +11,6 @@ from baselines.eagle3 import Eagle3, eagle_config
 from baselines.stepwise import StepConfig
 from errors import UserError, note
 from formats import weights
-from formats.checkpoint import Origin
 from formats.configs import Config, read_stack, stack_json
 from model import Target, TargetConfig
 from support.files import Writer, json_file, tensor_file
@@ -20,7 +19,7 @@ from support.flags import MAX_BLOCK
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
-def eagle_files(drafter: Eagle3, origin: Origin, dtype: torch.dtype) -> dict[str, Writer]:
+def eagle_files(drafter: Eagle3, ours: dict[str, object], dtype: torch.dtype) -> dict[str, Writer]:
     """EAGLE-3's own layout. The target's id of logit i is i + d2t[i], and t2d marks those ids."""
     config, ids = drafter.config, drafter.vocabulary.cpu()
     tensors = weights.stored_tensors(drafter)
@@ -29,7 +28,7 @@ def eagle_files(drafter: Eagle3, origin: Origin, dtype: torch.dtype) -> dict[str
     tensors["t2d"] = torch.isin(torch.arange(config.vocab_size), ids)
     values = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama"}
     values |= stack_json(config, str(dtype).removeprefix("torch."))
-    ours = origin.section() | {"block_size": config.block}
+    ours = ours | {"block_size": config.block}
     more = {"draft_vocab_size": len(ids), "tie_word_embeddings": False, "nanodflash": ours}
     more[_TAPS] = [tap + 1 for tap in config.taps]
     return {"model.safetensors": tensor_file(tensors), "config.json": json_file(values | more)}

@@ -66,7 +66,7 @@ def time_jobs(jobs: Sequence[Callable[[], object]], runtime: Runtime) -> list[fl
     return torch.tensor(times).quantile(0.25, 0).tolist()  # noise only ever adds
 
 
-def step_job(decoder: Decoder, speculative: bool, length: int = LENGTH) -> Callable[[], object]:
+def step_job(decoder: Decoder, speculative: bool, length: int) -> Callable[[], object]:
     S = math.ceil((length + decoder.size) / KEY_MULTIPLE) * KEY_MULTIPLE
     keys = torch.arange(S, device=decoder.device)
 
@@ -81,18 +81,18 @@ def step_job(decoder: Decoder, speculative: bool, length: int = LENGTH) -> Calla
 def time_sizes(proposer: TreeProposer, sampler: Sampler, runtime: Runtime) -> Costs:
     full, backend = runtime.backend.search(copy.copy(proposer), sampler), runtime.backend
     full.pacer, sizes = None, [n for n in default_sizes(runtime) if n <= full.size]
-    blank = Blank(full, 1)
-    decoder = backend.decoder(full.target, blank, sampler, LENGTH + max(sizes) + full.size)
-    shallow, keys = copy.copy(full), torch.arange(LENGTH + full.size, device=decoder.device)
+    blank, length = Blank(full, 1), min(LENGTH, full.target.config.context // 2)
+    decoder = backend.decoder(full.target, blank, sampler, length + max(sizes) + full.size)
+    shallow, keys = copy.copy(full), torch.arange(length + full.size, device=decoder.device)
     shallow.depth, full.depth = 1, max(2, full.slots)
 
     def verify(size: int) -> object:
         blank.size = decoder.size = size
-        return step_job(decoder, True)()
+        return step_job(decoder, True, length)()
 
-    drafts = [partial(p.propose, decoder.text, keys[LENGTH:][:1], keys) for p in (shallow, full)]
+    drafts = [partial(p.propose, decoder.text, keys[length:][:1], keys) for p in (shallow, full)]
     verifies = [partial(verify, size) for size in sizes]
-    plain, *seconds = time_jobs([step_job(decoder, False), *verifies, *drafts], runtime)
+    plain, *seconds = time_jobs([step_job(decoder, False, length), *verifies, *drafts], runtime)
     smooth = _smoothed(sizes, seconds[:-2])
     step = min(plain, smooth[0])  # a round of one row does all that a plain step does
     *verifying, one_level, all_levels = (s / step for s in (*smooth, *seconds[-2:]))

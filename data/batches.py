@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from data.generate import batch_features
 from data.store import Sample, layer_path
 from model import Target
+from support.runtime import native_bfloat16
 
 RANDOM_TOKENS = 256  # scored beside the draft vocabulary, to stand for all the rest
 
@@ -81,7 +82,10 @@ class Batches:
             padded = pad_sequence([tokens[i] for i in part], batch_first=True)
             own, at = [samples[i] for i in part], torch.tensor([anchors[i][:A] for i in part])
             lengths = torch.tensor([sample.length for sample in own])
-            batch = padded, self.features(own, padded), lengths, at, *scored
+            features = self.features(own, padded)
+            if features.is_cuda and not native_bfloat16(device):  # or torch.compile would give up
+                features = features.float()
+            batch = padded, features, lengths, at, *scored
             yield Batch(*(t.to(device) for t in batch)), part == self.parts[-1]
 
     def features(self, samples: list[Sample], tokens: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from formats.tokenizer import vocabulary_files
 from formats.weights import weight_files
 from model import Target
 from support import release
-from support.files import cache_folder, read_tensors, remove_orphans, write_files
+from support.files import read_tensors, remove_orphans, write_files
 from support.runtime import World
 
 FIRST_BATCH = 8  # under a time limit, a small batch goes first, to learn the speed
@@ -123,20 +123,21 @@ class Source:
         return most
 
 
-def that_fit(prompts: list[Prompt], chat: Chat, length: int, context: int) -> list[Prompt]:
-    """The prompts that leave room for a response. Only those that might not are tokenized."""
-    kept, template = [], len(chat.encode(Prompt.of("x")))
+def that_fit(prompts: list[Prompt], chat: Chat, length: int) -> list[Prompt]:
+    """The prompts that the target can answer. Only those that might not fit are tokenized."""
+    kept, reasons, odd_tokens = [], [], max(chat.tokenizer.pieces) >= (chat.rows or math.inf)
     for prompt in prompts:
-        first, *others = prompt.messages
-        size = template + 2 * len((first["content"] or "").encode())  # an upper bound
-        if size >= length - 2 or others or prompt.tools or first["role"] != "user":
-            size = len(chat.encode_within(prompt, context))
-        if size <= length - 2:
+        try:
+            short = 0 < 2 * len(chat.render(prompt)[0].encode()) < length - 4 and not odd_tokens
+            if not short and (size := len(chat.encode(prompt))) > length - 2:
+                raise UserError(f"{prompt.source} has {size} tokens. Raise --length {length}.")
             kept.append(prompt)
+        except UserError as error:
+            reasons.append(str(error))
     if len(kept) < 2:
-        raise UserError(f"--length {length} leaves no room for responses. Raise it.")
-    if len(kept) < len(prompts):
-        note(f"skipping {len(prompts) - len(kept)} prompts that fill --length {length}")
+        raise UserError(f"fewer than two prompts leave room for a response: {reasons[0]}")
+    if reasons:
+        note(f"skipping {len(reasons)} prompts that cannot be answered. The first: {reasons[0]}")
     return kept
 
 
@@ -160,7 +161,7 @@ def prepare(
     remove_orphans(folder)
     shards = read_shards(folder, 0, source.finished)
     count, spent = count_samples(shards), sum(shard.seconds for shard in shards)
-    if count and not folder.is_relative_to(cache_folder()):
+    if count and taps:
         note(f"reusing {count} prepared samples in {folder}")
     world.barrier()
     with progress_bar("data") as bar:

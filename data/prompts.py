@@ -70,8 +70,8 @@ def read_stdin() -> Prompt:
 
 
 def read_turns() -> Iterator[str]:
-    """The lines of stdin, as they come. On a terminal they can be edited, Ctrl-C drops one, several
-    go between two lines of three quotes, and /reset gives an empty turn."""
+    """The lines of stdin, as they come. Several go between two lines of three quotes, and /reset
+    gives an empty turn. On a terminal they can be edited, and Ctrl-C drops one."""
     if shown := (terminal := sys.stdin.isatty()) and sys.stdout.isatty():
         with contextlib.suppress(ImportError):  # Windows' console edits lines by itself
             import readline
@@ -82,10 +82,13 @@ def read_turns() -> Iterator[str]:
     while True:
         try:
             line = input("> " * shown).lstrip("\ufeff").strip()
-            if terminal and line == '"""':
-                line = "\n".join(iter(lambda: input(". " * shown), '"""'))
+            if line == '"""':
+                lines = list[str]()
+                with contextlib.suppress(EOFError):
+                    lines += iter(lambda: input(". " * shown).removesuffix("\r"), '"""')
+                line = "\n".join(lines)
             if line.encode().strip():  # which raises for a byte that was escaped
-                yield "" if terminal and line == "/reset" else line
+                yield "" if line == "/reset" else line
         except EOFError:
             return print(end="\n" * shown)
         except UnicodeError:

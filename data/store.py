@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from torch import Tensor
 from data.generate import Row, compute_features
 from errors import UserError
 from model import Target
-from support.files import Writer, check_version, open_tensors, read_notes, tensor_file, write_files
+from support import files
+from support.files import Writer, tensor_file
 
 VERSION = 1
 
@@ -30,12 +31,11 @@ def _damaged(path: Path, how: str) -> UserError:
     return UserError(f"{path} is {how}. Delete {path.parent}, and the data is written again.")
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _read(path: Path) -> tuple[Tensor, dict[str, Any]]:
     try:
-        with open_tensors(path) as file:
-            yield file
-    except UserError:
+        tensors, notes = files.read_tensors(path)
+        return tensors["data"], notes
+    except (UserError, KeyError):
         raise _damaged(path, "damaged" if path.exists() else "missing") from None
 
 
@@ -47,7 +47,7 @@ class Sample:
     prompt_length: int
 
     def read(self, path: Path) -> Tensor:
-        with _opened(path) as file:
+        with files.open_tensors(path) as file:
             return file.get_slice("data")[self.start : self.start + self.length].clone()
 
     def tokens(self) -> Tensor:
@@ -72,9 +72,8 @@ def layer_path(shard: Path, layer: int) -> Path:
 
 
 def read_shard(path: Path) -> Shard:
-    with _opened(path) as file:
-        notes, tokens = read_notes(file, path), file.get_tensor("data")
-    check_version(notes.get("version"), VERSION, path)
+    tokens, notes = _read(path)
+    files.check_version(notes.get("version"), VERSION, path)
     samples, start = [], 0
     with contextlib.suppress(LookupError, TypeError, ValueError):
         for length, prompt_length in notes["samples"]:
@@ -90,15 +89,14 @@ def _digest(tokens: Tensor) -> str:
     return hashlib.sha256(tokens.numpy().tobytes()).hexdigest()[:8]
 
 
-def check_features(shards: list[Shard], taps: Sequence[int]) -> None:
-    """For a resumed run. Features that are computed again round otherwise than those that were
-    stored as the text was written, and the run would not be the unbroken one."""
+def check_features(shards: list[Shard], taps: Sequence[int], all_there: bool = True) -> None:
+    """A resumed run needs them `all_there`: those that are computed again round otherwise than
+    those that were stored as the text was written, and the run would not be the unbroken one."""
     for shard in shards:
-        with _opened(shard.path) as file:
-            stored = read_notes(file, shard.path).get("taps", [])
-        for tap in (tap for tap in taps if tap in stored):
-            with _opened(layer_path(shard.path, tap)):
-                pass
+        stored = _read(shard.path)[1].get("taps", []) * all_there
+        for tap in taps:
+            if (path := layer_path(shard.path, tap)).exists() or tap in stored:
+                _read(path)
 
 
 def read_shards(
@@ -118,7 +116,8 @@ def read_shards(
 
 def feature_files(shard: Path, features: list[Tensor], taps: Sequence[int]) -> dict[str, Writer]:
     def writer(j: int) -> Writer:  # gathers a layer only when its turn comes
-        return lambda path: tensor_file({"data": torch.cat([f[:, j] for f in features])})(path)
+        notes = {"version": VERSION}
+        return lambda to: tensor_file({"data": torch.cat([f[:, j] for f in features])}, notes)(to)
 
     return {layer_path(shard, tap).name: writer(j) for j, tap in enumerate(taps)}
 
@@ -131,5 +130,5 @@ def write_shard(
     samples = [(n := len(row.tokens), min(row.prompt_length or n, n)) for row in rows]
     notes = {"version": VERSION, "samples": samples, "seconds": seconds, "taps": [*taps]}
     # The tokens go last: a shard exists once they do.
-    files = feature_files(path, features, taps) | {path.name: tensor_file({"data": tokens}, notes)}
-    write_files(folder, files)
+    last = {path.name: tensor_file({"data": tokens}, notes)}
+    files.write_files(folder, feature_files(path, features, taps) | last)

@@ -14,7 +14,7 @@ from formats.configs import Config, ForeignConfig, read_target_config
 from formats.hub import fetch
 from formats.tokenizer import tokenizer_config
 from formats.weights import Index, read_index, weight_files
-from support.files import cache_folder, read_tensors, write_files
+from support.files import cache_to_write, read_tensors, write_files
 
 # PEFT's settings, and the values at which an adapter is no more than W + scale·B A.
 _PLAIN_LORA: dict[str, tuple[object, ...]] = {
@@ -94,7 +94,7 @@ def with_base(folder: Path) -> Path:
             files = {name: p for name, p in files.items() if p.suffix != ".jinja"}
         files |= {str(path.relative_to(place)): path for path in wanted}
     versions = sorted((name, p.resolve(), p.stat().st_mtime_ns) for name, p in files.items())
-    links = cache_folder() / "adapters" / hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
+    links = cache_to_write("adapters") / hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
     ALIASES.update({str(links / name): str(path) for name, path in {"": folder, **files}.items()})
     for name, path in files.items():
         (link := links / name).parent.mkdir(parents=True, exist_ok=True)

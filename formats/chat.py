@@ -1,9 +1,10 @@
 """Conversations to prompt ids, through the model's chat template. Every command comes this way."""
 
+import contextlib
 import functools
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -13,7 +14,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from errors import UserError, first_line, note, note_once
+from formats.generation import recommended
 from formats.tokenizer import any_of, any_tokenizer, tokenizer_config
+from model import TargetConfig
 from support.files import read_json, read_text
 
 Messages = list[dict[str, Any]]
@@ -74,7 +77,9 @@ class Chat:
             for key, value in config.items()
             if key.endswith("_token") and value is not None
         }
-        source = config.get("chat_template")
+        self.settings, source = recommended(folder), config.get("chat_template")
+        if not source and (path := folder / "chat_template.json").exists():  # a processor's
+            source = read_json(path).get("chat_template")
         if (path := folder / "chat_template.jinja").exists():
             source = read_text(path)
         named = {}
@@ -110,16 +115,35 @@ class Chat:
                 f"{folder}: the chat template is broken ({first_line(error)}). Restore it."
             ) from None
 
+    def trial(self, *answer: str, **options: Any) -> str:
+        """A question, and perhaps an answer, as the template has them. If there is none, or it
+        fails, this is empty, and `render` will tell what is wrong."""
+        roles, given = ("user", "assistant"), {"enable_thinking": self.thinking} | options
+        messages = [{"role": role, "content": x} for role, x in zip(roles, ("x", *answer))]  # noqa: B905
+        with contextlib.suppress(Exception):
+            render = cast(Template, self.template).render
+            return render(self.names | given, messages=messages, add_generation_prompt=not answer)
+        return ""
+
+    def ending(self, config: TargetConfig) -> TargetConfig:
+        """The token with which the template closes an answer stops one, if nothing else says so."""
+        after = self.trial("\ue000").partition("\ue000")[2].lstrip()
+        found = self.tokenizer.find_added.match(after)
+        if not found or (end := self.tokenizer.added[found[0]]) in config.stop_ids:
+            return config
+        note(f"the template ends a turn with {found[0]}, so that is a stop token too")
+        return replace(config, stop_ids=(*config.stop_ids, end))
+
+    @functools.cached_property
+    def spaced(self) -> bool:
+        """Whether the template puts in the space with which the model itself begins an answer."""
+        return " \ue000" in self.trial("\ue000") and not self.trial().endswith(" ")
+
     @functools.cached_property
     def thinks(self) -> bool:
         """By the prompt as it is rendered, since a template need not obey --thinking."""
-        given = {"messages": Prompt.of("x").messages, "add_generation_prompt": True, **self.names}
-        try:
-            off, on = (
-                cast(Template, self.template).render(given, enable_thinking=x)
-                for x in (False, True)
-            )
-        except Exception:  # there is no template, or `render` will tell what is wrong with it
+        off, on = (self.trial(enable_thinking=x) for x in (False, True))
+        if not off:
             return self.thinking
         always = bool(re.search(r"<[^<>/]*think[^<>/]*>\s*$", off))
         if always and not self.thinking:
@@ -149,7 +173,14 @@ class Chat:
                 note_once("a prompt holds the template's tokens. If it is formatted, add --raw.")
             return self.find_special.sub(lambda found: shield.join(found[0]), x)
 
-        messages, tools = shielded(messages), shielded(prompt.tools)
+        def spoken(message: dict[str, Any]) -> dict[str, Any]:
+            """An answer's special tokens, such as the marks of a thought, are the model's own."""
+            if message["role"] != "assistant" or not (said := message["content"]):
+                return shielded(message)
+            rest = shielded(message | {"content": ""})
+            return rest | {"content": said.removeprefix(" " * self.spaced)}
+
+        messages, tools = [*map(spoken, messages)], shielded(prompt.tools)
         calls = any("tool_calls" in message for message in messages)
         for name, found in (("tools", tools), ("tool_calls", calls)):
             if found and name not in (self.tool_source or ""):
@@ -189,12 +220,12 @@ class Chat:
                 "target has no embedding. Leave it out, or resize the target's embeddings."
             )
 
-    def encode_within(self, prompt: Prompt, context: int) -> list[int]:
+    def encode_within(self, prompt: Prompt, target: TargetConfig) -> list[int]:
         """`encode`, refusing a prompt that leaves the target no room for an answer."""
-        if len(ids := self.encode(prompt)) >= context:
+        if len(ids := self.encode(prompt)) >= target.context:
             raise UserError(
-                f"{prompt.source} has {len(ids)} tokens, and the target's context holds {context}, "
-                "the answer included. Shorten it."
+                f"{prompt.source} has {len(ids)} tokens, and the target's context holds "
+                f"{target.context}, the answer included{getattr(target, 'limit', '')}. Shorten it."
             )
         return ids
 

@@ -1,8 +1,10 @@
 """Loading and saving targets and drafters, as Hugging Face folders. See docs/formats.md."""
 
+import contextlib
+import os
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,12 @@ from formats.hub import find_folder
 from formats.weights import fill, in_dtype, read_index, read_tensor, stored_tensors, without_weights
 from model import Target, TargetConfig
 from support import release
-from support.files import Writer, check_version, json_file, tensor_file
+from support.files import Writer, check_version, json_file, read_json, tensor_file
 from support.runtime import Runtime
 
 VERSION = 1
 EXTRAS = "extras.tensors"  # safetensors, by another name: vLLM loads every *.safetensors it finds
+PLACE = "target.json"  # where a local target is. It is not among the files to share.
 _OFFICIAL = re.compile(  # the names of the authors' tensors
     r"layer_fusion_weights|(fc|(hidden_)?norm|layers\.\d+\.((input|post_attention)_layernorm"
     r"|mlp\.(gate|up|down)_proj|self_attn\.([qkvo]_proj|[qk]_norm|[kv]_proj_target)))\.weight"
@@ -35,14 +38,20 @@ class Origin:
     target: str
     thinking: bool = False
 
-    def section(self) -> dict[str, Any]:
-        return {"version": VERSION, **asdict(self)}
+    @property
+    def moved(self) -> bool:
+        return Path(self.target).is_absolute() and not Path(self.target).exists()
 
 
 def lasting_name(name: str) -> str:
     """A target's name in a form that holds from any working directory."""
     path = Path(name).expanduser()
     return str(path.resolve()) if path.is_dir() else name
+
+
+def public_name(name: str) -> str:
+    """For a file that is shared: a path would tell who the user is."""
+    return path.resolve().name if (path := Path(name).expanduser()).exists() else name
 
 
 def read_origin(folder: Path) -> Origin | None:
@@ -55,28 +64,37 @@ def read_origin(folder: Path) -> Origin | None:
     check_version(ours.get("version"), VERSION, config.path)
     if not isinstance(ours.get("target"), str):
         ours.wrong("target", "a hub name or a folder")
-    return Origin(ours.get("target"), ours.flag("thinking"))
+    target, paths = ours.get("target"), list[Any]()
+    if ours.flag("local"):
+        with contextlib.suppress(UserError, LookupError, TypeError, ValueError):
+            beside, typed = map(str, read_json(folder / PLACE)["paths"])
+            paths = [folder.resolve() / beside, Path(typed).expanduser()]
+        lost = folder / "moved" / target
+        target = str(next(filter(Path.is_dir, paths), lost).resolve())
+    return Origin(target, ours.flag("thinking"))
 
 
 @torch.inference_mode(False)  # whose tensors could never be trained
-def load_target(folder: Path, runtime: Runtime) -> Target:
+def load_target(folder: Path, runtime: Runtime, config: TargetConfig | None = None) -> Target:
     """As the runtime's back end runs it: on a CPU, packed, and only to be called."""
     folder = folder if str(folder) in ALIASES else find_folder(str(folder))
-    config, adapter = configs.read_target_config(folder), (folder / "adapter_config.json").exists()
+    config = config or configs.read_target_config(folder)
     if isinstance(config, ForeignConfig):
-        from formats.foreign import load_foreign
+        from formats.foreign import ForeignTarget, pretrained
 
-        return load_foreign(folder, config, runtime.like())
+        with pretrained(folder, runtime.like()) as model:
+            return ForeignTarget(model, config)
     index, lora, names = read_index(folder), {}, {}
     others = [name for name in index if not re.match(r"model\.|lm_head\.|[^.]*$", name)]
     if 0 < len(others) < len(index) / 2:  # such as the value head of a policy
         note(f"leaving out {others[0]} and its like, which are no part of the language model")
         index = {name: index[name] for name in index if name not in others}
-    if adapter:
+    if (folder / "adapter_config.json").exists():
         from formats.adapters import read_lora
 
         lora = read_lora(folder, index)
-    head, table = "lm_head.weight", "model.embed_tokens.weight"
+    prefix = "model." * ("norm.weight" not in index)  # one that AutoModel saved has none
+    head, table = "lm_head.weight", f"{prefix}embed_tokens.weight"
     if config.tied and head in index:  # some tied models store it all the same, or in its place
         if table not in index:
             names[table], index[table] = head, index.pop(head)
@@ -91,7 +109,7 @@ def load_target(folder: Path, runtime: Runtime) -> Target:
 
     with without_weights():
         target = Target(config)
-    fill(target, folder, index, runtime.like(), "model.", read, runtime.backend.pack)
+    fill(target, folder, index, runtime.like(), prefix, read, runtime.backend.pack)
     if config.tied:
         target.lm_head.weight = target.embed_tokens.weight
     return runtime.backend.network(target)
@@ -168,14 +186,21 @@ def load_extras(folder: Path, target: TargetConfig, runtime: Runtime) -> Any:
 
 
 def drafter_files(
-    drafter: Any, extras: Any, origin: Origin, dtype: torch.dtype = torch.bfloat16
+    drafter: Any, extras: Any, folder: Path, target: str, thinking: bool, dtype: torch.dtype
 ) -> dict[str, Writer]:
     """The authors' layout, and our extras. config.json, which makes it a model, goes last."""
+    files: dict[str, Writer] = {}
+    ours, here = {"version": VERSION, "target": target, "thinking": thinking}, folder.resolve()
+    if (path := Path(lasting_name(target))).is_absolute():
+        ours |= {"target": path.name, "local": True}
+        beside = os.path.relpath(path, here) if path.drive == here.drive else target
+        files[PLACE] = json_file({"version": VERSION, "paths": [beside, target]})
     if not isinstance(drafter, Drafter):
         from baselines.stored import eagle_files
 
-        return eagle_files(drafter, origin, dtype)
-    files, tensors = {}, in_dtype(stored_tensors(drafter), dtype)
+        return files | eagle_files(drafter, ours, dtype)
+    tensors = in_dtype(stored_tensors(drafter), dtype)
+    ours |= {"bare_table": True} if drafter.config.bare_table else {}
     if extras and extras.state_dict():
         from beyond.stored import extras_file
 
@@ -183,4 +208,4 @@ def drafter_files(
     edited = not all(map(_OFFICIAL.fullmatch, tensors))
     config = configs.drafter_json(drafter.config, str(dtype).removeprefix("torch."), edited)
     files["model.safetensors"] = tensor_file(tensors)
-    return files | {"config.json": json_file(config | {"nanodflash": origin.section()})}
+    return files | {"config.json": json_file(config | {"nanodflash": ours})}

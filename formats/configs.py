@@ -3,14 +3,14 @@
 import contextlib
 import math
 import re
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 from drafter import DFLARE, DFLASH, DrafterConfig
 from errors import UserError
+from formats.generation import with_stops
 from formats.rope import Llama3Scaling, UntruncatedYarn, YarnScaling
-from formats.tokenizer import added_tokens, tokenizer_config
 from formats.weights import read_index
 from model import StackConfig, TargetConfig
 from support.files import read_json
@@ -82,6 +82,8 @@ _SPECULATORS += " aux_hidden_state_layer_ids sliding_window_non_causal"
 class ForeignConfig(TargetConfig):
     """Of a model that transformers runs. Only the sizes count: our cache's, and a drafter's."""
 
+    limit: str = field(default="", repr=False)  # why its context ends early, if it does
+
 
 @dataclass(frozen=True, kw_only=True)
 class PublishedConfig(DrafterConfig):
@@ -90,7 +92,6 @@ class PublishedConfig(DrafterConfig):
     bias: bool = False  # on the attention's projections
     masks: tuple[tuple[int, bool], ...] = ()  # each layer's window or 0, and whether it is causal
     embedding_scale: float = 1.0
-    bare_table: bool = False  # it skips the scale that a target such as Gemma gives its embeddings
     multiplier: float = 1.0  # the logits are cap · tanh(multiplier · head(h) / cap)
     cap: float = 0.0
     shifted: bool = False
@@ -187,7 +188,7 @@ def read_stack(config: Config, default_head_dim: int | None) -> dict[str, Any]:
     theta = rope.number("rope_theta", 10000)
     named = (form.get(key) for form in (old, nested) for key in ("rope_type", "type"))
     if (kind := next((name for name in named if name not in (None, "default")), None)) == "llama3":
-        scaling = Llama3Scaling(*(rope.number(field.name) for field in fields(Llama3Scaling)))
+        scaling = Llama3Scaling(*(rope.number(x.name) for x in fields(Llama3Scaling)))
         if scaling.high_freq_factor <= scaling.low_freq_factor:
             rope.wrong("high_freq_factor", "above low_freq_factor")
     elif kind == "yarn":
@@ -222,28 +223,6 @@ def read_stack(config: Config, default_head_dim: int | None) -> dict[str, Any]:
         "rope_theta": theta,  # the earliest Llama configs have none, and mean 10,000
         "rope_scaling": scaling,
     }
-
-
-def _tokenizers_stop(folder: Path) -> tuple[int, ...]:
-    """A base model that was tuned for chat may name the end of a turn only in its tokenizer."""
-    end = tokenizer_config(folder).get("eos_token")
-    end, path = end.get("content") if isinstance(end, dict) else end, folder / "tokenizer.json"
-    # What is malformed is for `Tokenizer` to tell. The small file is tried first.
-    with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
-        for read in (dict, lambda: read_json(path) if path.exists() else {}):
-            ids = end and [t["id"] for t in added_tokens(folder, read()) if t["content"] == end]
-            if ids:
-                return (int(ids[0]),)
-    return ()
-
-
-def recommended(folder: Path) -> dict[str, float]:
-    """The sampling settings in a folder's generation_config.json, by the names of our flags."""
-    values = read_json(path) if (path := folder / "generation_config.json").exists() else {}
-    names = ["temperature", "top_k", "top_p", "min_p"] * (values.get("do_sample") is True)
-    values = {"temperature": 1.0, "top_k": 50} | values  # transformers' defaults
-    names.append("repetition_penalty")
-    return {name: values[name] for name in names if type(values.get(name)) in (int, float)}
 
 
 def _is_drafter(config: Config) -> bool:
@@ -287,13 +266,6 @@ def read_target_config(folder: Path) -> TargetConfig:
 
         shape = read_shape(folder, config.values, str(refusal).removesuffix(f". {config.instead}"))
     return with_stops(shape, folder)
-
-
-def with_stops(config: TargetConfig, folder: Path) -> TargetConfig:
-    stop_ids = config.stop_ids + _tokenizers_stop(folder)
-    if (generation := folder / "generation_config.json").exists():
-        stop_ids = Config(generation).integers("eos_token_id", MAX_SIZE) + stop_ids
-    return replace(config, stop_ids=tuple(dict.fromkeys(stop_ids)))
 
 
 def drafter_values(folder: Path) -> Config:
@@ -342,14 +314,14 @@ def _beyond_the_papers(config: Config) -> dict[str, Any]:
         "bias": config.flag("attention_bias"),
         "masks": tuple(masks) * any(map(any, masks)),
         "embedding_scale": config.number("input_embedding_scale", 1),
-        "bare_table": speculators,
         "multiplier": config.number("output_multiplier", 1),
         "cap": config.number(cap) if config.get(cap := "final_logit_softcapping") else 0,
         "shifted": config.flag("sample_from_anchor"),
         "markov_rank": config.integer("markov_rank", 0, 0),
         "draft_tokens": config.integer("draft_vocab_size", V, high=V) % V,
     }
-    return {name: x for name, x in found.items() if x != getattr(PublishedConfig, name)}
+    found = {name: x for name, x in found.items() if x != getattr(PublishedConfig, name)}
+    return found | {"bare_table": True} if speculators else found
 
 
 def read_drafter_config(folder: Path) -> DrafterConfig:
@@ -360,6 +332,7 @@ def read_drafter_config(folder: Path) -> DrafterConfig:
         saved = Config(config.path, variant)
         flare, parts = saved.flag("flare"), {"fusion": str(saved.get("fusion"))}
         parts |= {name: saved.flag(name) for name in ("own_kv", "rising")}
+    parts["bare_table"] = config.section("nanodflash").get("bare_table") is True
     more, rest = _beyond_the_papers(config), dict.fromkeys(_PUBLISHED.split())
     rest["layer_types"] = config.get("layer_types") and ["full_attention"]  # `more` has them
     stack = read_stack(Config(config.path, config.values | rest), 128)

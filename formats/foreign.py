@@ -15,12 +15,15 @@ from functools import partial
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
-from errors import NO_MEMORY, UserError, first_line
-from formats.configs import Config, ForeignConfig, with_stops
+from errors import NO_MEMORY, UserError, first_line, note
+from formats.configs import Config, ForeignConfig
+from formats.generation import with_stops
 from formats.weights import NO_PICKLES, weight_files
 from model import Cache, Target, TargetConfig, causal
 from support.files import json_file
@@ -29,6 +32,8 @@ from support.flags import DecodingFlags
 LONGEST_CHAIN = 32  # of a longer pass, such as a prompt's, no state is kept to go back to
 # Their passes of several tokens differ from single steps, by too little or too late for the trial.
 INEXACT = ("mamba", "falcon_mamba", "jamba", "zamba", "recurrent_gemma", "openai-gpt", "doge")
+_NARROW = torch.bfloat16, torch.float16
+UNPACKED = ("mxfp4", "fp8", "compressed-tensors")  # any other quantisation may fetch a kernel
 
 
 @contextlib.contextmanager
@@ -48,12 +53,18 @@ def with_transformers(cause: str) -> Iterator[Any]:
     try:
         yield transformers
     except Exception as error:  # it can fail in any way
-        if isinstance(error, UserError | MemoryError) or re.search(NO_MEMORY, str(error)):
+        if isinstance(error, UserError) or _about_the_machine(error):
             raise
+        fix = "Install what it asks for" if type(error) is ImportError else "Choose another model"
         failure = f"through transformers it fails ({first_line(error)})"
-        raise UserError(f"{cause}, and {failure}. Choose another model.") from None
+        raise UserError(f"{cause}, and {failure}. {fix}.") from None
     finally:
         log.set_verbosity(before), bars and log.enable_progress_bar()
+
+
+def _about_the_machine(error: Exception) -> bool:
+    full = isinstance(error, MemoryError) or re.search(NO_MEMORY, str(error))
+    return bool(full) or isinstance(error, FloatingPointError)
 
 
 def _first(config: Any, default: Any, *names: str) -> Any:
@@ -69,8 +80,17 @@ def shape_of(theirs: Any) -> ForeignConfig:
     width, rope = text.hidden_size, getattr(text, "rope_parameters", None) or {}
     heads = _first(layer, max(1, width // 64), "num_attention_heads")
     context = _first(text, 2**20, "max_position_embeddings", "max_seq_len")
-    if rope.get("rope_type") == "longrope":  # past it, a token's angle depends on its whole pass
-        context = min(context, rope["original_max_position_embeddings"])
+    ends = []  # for each kind of layer
+    for form in [x for x in rope.values() if isinstance(x, dict)] or [rope]:
+        kind = form.get("rope_type")
+        original = form.get("original_max_position_embeddings") or context
+        if kind in ("longrope", "dynamic"):
+            why = f", since past that, drafts cannot be verified exactly under {kind} RoPE"
+            ends.append((min(context, original) if kind == "longrope" else context, why))
+        else:
+            stretched = original * (form.get("factor") or 1) * (kind in ("linear", "yarn"))
+            ends.append((max(context, int(stretched)), ""))
+    context, limit = min(ends)
     return ForeignConfig(
         vocab_size=text.vocab_size,
         width=width,
@@ -81,6 +101,7 @@ def shape_of(theirs: Any) -> ForeignConfig:
         head_dim=_first(layer, width // heads, "head_dim"),
         context=context,
         stop_ids=(stops,) if isinstance(stops, int) else tuple(stops or ()),
+        limit=limit,
     )
 
 
@@ -93,9 +114,10 @@ def read_shape(folder: Path, values: dict[str, Any], cause: str) -> ForeignConfi
         causal_models = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if theirs.is_encoder_decoder or type(theirs) not in causal_models:
             raise ValueError("it is no causal language model")
-        how = values.get("quantization_config")
-        if how and not transformers.quantizers.AutoHfQuantizer.supports_quant_method(how):
-            raise ValueError("it does not know that quantisation")
+        for part in (theirs, theirs.get_text_config(decoder=True)):
+            how = getattr(part, "quantization_config", None)
+            if how and how.get("quant_method") not in UNPACKED:
+                raise ValueError("its quantisation may fetch code, unlike the unquantised model")
         return shape_of(theirs)
 
 
@@ -108,6 +130,20 @@ class _Capped(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.bare(x) / self.cap).tanh() * self.cap
+
+
+class _Widened(torch.overrides.TorchFunctionMode):
+    """Computes in float32 with a model of 16 bits, which stays as it is."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def wide(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return x.float() if x.dtype in _NARROW else x
+            return torch.float32 if isinstance(x, torch.dtype) and x in _NARROW else x
+
+        if getattr(func, "__name__", "") == "__get__":  # such as a weight's dtype
+            return wide(func(*args))
+        return func(*tree_map(wide, args), **tree_map(wide, kwargs or {}))
 
 
 class _View:
@@ -141,11 +177,19 @@ class ForeignTarget(Target):
         cap = _first(text, 0, "final_logit_softcapping", "logits_soft_cap")
         self.lm_head: Any = _Capped(head, cap) if cap else head
         self.takes = inspect.signature(self.body.forward).parameters.keys()
-        self.chains_only = False
-        if self.fault():
-            self.chains_only = True
-            if fault := self.fault():
-                raise ValueError(fault)
+        # Any other attention, such as flash, would take our mask for padding.
+        usual = (attention := text._attn_implementation) in ("eager", "sdpa")
+        if not usual:
+            note(f"drafts are chains, as {attention} takes no tree. With sdpa they can be trees.")
+        for chains_only in (False, True) if usual else (True,):
+            self.chains_only = chains_only
+            widen = usual and model.dtype in _NARROW  # whose rounding would hide errors of a tenth
+            if not (fault := self.fault(only_run=widen)) and widen:
+                with _Widened():
+                    fault = self.fault()
+            if not fault:
+                return
+        raise ValueError(fault)
 
     @contextlib.contextmanager
     def borrowed(self, taps: Sequence[int] = ()) -> Iterator[dict[int, Tensor]]:
@@ -177,6 +221,14 @@ class ForeignTarget(Target):
         b, N = tokens.shape
         rows = positions[:1] + torch.arange(N, device=tokens.device) if rows is None else rows
         mask = mask.view(-1, 1, N, mask.shape[-1]).expand(b, -1, -1, -1)
+        # A draft may pass the context's end, and is dropped there. Some networks end there too.
+        if self.chains_only and (over := int(mask[0, 0, -1].sum()) - self.config.context) > 0:
+            n, blank = max(0, N - over), self.norm.weight.new_zeros(b, N, 1, self.config.width)
+            hidden, features = blank[:, :, 0], blank.repeat(1, 1, len(taps), 1)
+            if n:
+                within = tokens[:, :n], positions[..., :n], mask[0, 0, :n], cache, taps, rows[:n]
+                hidden[:, :n], features[:, :n] = self.forward(*within)
+            return hidden, features
         with self.borrowed(taps) as tapped:
             if self.chains_only:
                 hidden = self.read_chain(tokens, mask[0, 0], cache, rows)
@@ -236,7 +288,7 @@ class ForeignTarget(Target):
         return hidden
 
     @torch.no_grad()
-    def fault(self) -> str:
+    def fault(self, only_run: bool = False) -> str:
         """How a few passes differ from the model's own one. They take back two drafts, and go on
         in far rows of the cache, which shows up a window or a bias that counts rows."""
         config, like = self.config, self.norm.weight
@@ -255,25 +307,39 @@ class ForeignTarget(Target):
             with self.borrowed():
                 own = self.model(input_ids=text, use_cache=False).logits.float()
             error = (self.lm_head(torch.cat(found, 1)) - own).norm() / (own - own.mean()).norm()
+            if not own.isfinite().all():
+                raise FloatingPointError("the target's logits are not finite")
         except Exception as failure:
+            if _about_the_machine(failure):
+                raise
             return f"a cached pass raises {first_line(failure)}"
         if (own.shape[-1], *self.lm_head.weight.shape) != (*[config.vocab_size] * 2, config.width):
             return "its head has other sizes than its config"
-        close = error <= max(1e-3, 12 * torch.finfo(like.dtype).eps)
+        close = only_run or error <= max(1e-3, 12 * torch.finfo(like.dtype).eps)
         return "" if close else f"it is not exact: cached logits are {error:.1%} off its own"
 
 
-def load_foreign(folder: Path, config: TargetConfig, like: Tensor) -> Target:
+@contextlib.contextmanager
+def pretrained(folder: Path, like: Tensor) -> Iterator[Any]:
+    """A folder's model of transformers. While this lasts, that can fetch no kernel from the hub."""
     if {path.suffix for path in weight_files(folder)} != {".safetensors"}:
         raise UserError(f"{folder} has no model.safetensors. {NO_PICKLES}")
     kind = Config(folder / "config.json").get("model_type")
     with with_transformers(f"{folder} ({kind}) is not implemented") as transformers:
-        safe = {"trust_remote_code": False, "use_safetensors": True, "output_loading_info": True}
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        model, report = load(folder, dtype=like.dtype, **safe)
-        if missing := sorted(report["missing_keys"]):  # which it would fill at random
-            raise UserError(f"{folder} lacks the tensor {missing[0]}. Restore the folder.")
-        return ForeignTarget(model.to(like.device).requires_grad_(False), config)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config._attn_implementation = config._experts_implementation = None  # its own choices
+        for part in (config, config.get_text_config(decoder=True)):
+            (getattr(part, "quantization_config", None) or {})["dequantize"] = True
+        how: Any = {"trust_remote_code": False, "use_safetensors": True}
+        how |= {"config": config, "dtype": like.dtype, "output_loading_info": True}
+        if like.is_cuda and transformers.utils.is_accelerate_available():
+            how["device_map"] = like.device  # so that the host never holds it, least of all widened
+        kernels, refusal = transformers.integrations.hub_kernels, ValueError("it would fetch code")
+        with mock.patch.object(kernels, "get_kernel_hub", side_effect=refusal, create=True):
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, **how)
+            if missing := sorted(report["missing_keys"]):  # which it would fill at random
+                raise UserError(f"{folder} lacks the tensor {missing[0]}. Restore the folder.")
+            yield model.to(like.device).requires_grad_(False)
 
 
 def flags_for(model: Any, tokenizer: Any, flags: DecodingFlags) -> DecodingFlags:

@@ -10,14 +10,15 @@ from formats.tokenizer import Tokenizer, any_of, byte_alphabet
 
 class ForeignTokenizer(Tokenizer):
     def __init__(self, theirs: Any) -> None:
-        self.theirs, added = theirs, theirs.added_tokens_decoder
+        self.theirs, added, size = theirs, theirs.added_tokens_decoder, theirs.vocab_size
         self.added = {token.content: id for id, token in added.items()}
         self.special = {token.content for token in added.values() if token.special}
         self.find_added, join = any_of(self.added), theirs.convert_tokens_to_string
         spelling = str.maketrans(byte_alphabet()) if join(["a", "Ġa"]) == "a a" else None
 
         def piece(token: str) -> bytes:
-            if token in (self.added if spelling else self.special):  # Gemma adds runs of "▁"
+            new = spelling and self.added.get(token, -1) >= size  # Gemma adds runs of "▁"
+            if new or token in self.special:
                 return token.encode()
             if spelling:
                 return token.translate(spelling).encode("latin-1", "replace")

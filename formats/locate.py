@@ -18,30 +18,27 @@ from errors import UserError, command, note, note_once
 from formats import checkpoint
 from formats.chat import Chat, Prompt
 from formats.checkpoint import Origin, lasting_name
-from formats.configs import ForeignConfig, PublishedConfig, kind_of, read_target_config, recommended
+from formats.configs import ForeignConfig, PublishedConfig, kind_of, read_target_config
+from formats.generation import advise
 from formats.hub import BUNDLED, DEFAULT_TARGET, find_folder
 from formats.tokenizer import Tokenizer, any_tokenizer
 from model import TargetConfig
 from support import release
 from support.backend import Networks
 from support.files import json_file, read_json, write_files
-from support.flags import TRAINED, DecodingFlags, dashed
+from support.flags import TRAINED, DecodingFlags
 
 OUT = Path("out")
 TRIAL = "trial.txt"  # beside the seeds of an experiment, whose drafters are nobody's default
 _TITLES = {"dflash": "DFlash", "dflare": "DFlare", "eagle3": "EAGLE-3", "model": "a smaller model"}
 
 
-def _moved(origin: Origin) -> bool:
-    return Path(origin.target).is_absolute() and not Path(origin.target).exists()
-
-
 def _is_for(target: str, drafter: Path, origin: Origin) -> bool:
     """A drafter whose own target has moved is taken to be for any local one that it fits."""
     if target == "scratch":
         inside = Path(origin.target).is_relative_to((OUT / "scratch").resolve())
-        return inside or (_moved(origin) and drafter.is_relative_to(OUT / "scratch"))
-    if _moved(origin) and (folder := Path(target).expanduser()).is_dir():
+        return inside or (origin.moved and drafter.is_relative_to(OUT / "scratch"))
+    if origin.moved and (folder := Path(target).expanduser()).is_dir():
         checkpoint.fitted_config(drafter, read_target_config(folder))
         return True
     return lasting_name(target) == origin.target
@@ -97,10 +94,11 @@ def _missing(name: str | None, target: str | None) -> tuple[str, str]:
 
 
 def target_name(given: str | None, drafter: Path | None, origin: Origin | None) -> str:
-    if drafter and origin and _moved(origin) and given in (None, "scratch"):
+    if drafter and origin and origin.moved and given in (None, "scratch"):
         if (drafter.parent / "target/shape.json").exists():  # it moved with its drafters
             return str(drafter.parent / "target")
-        raise UserError(f"{drafter}'s target {origin.target} has moved. Name it with --target.")
+        name = Path(origin.target).name
+        raise UserError(f"{drafter}'s target, the folder {name}, has moved. Name it with --target.")
     if given == "scratch":
         targets = OUT.glob("scratch/*/target/config.json")
         newest = max(targets, key=lambda p: p.stat().st_mtime, default=None)
@@ -172,17 +170,17 @@ class Setup:
             )
         origin = checkpoint.read_origin(drafter) if drafter and not small else None
         name = target_name(flags.target, drafter, origin)
-        if not flags.target and flags.drafter in TRAINED and name != DEFAULT_TARGET:
+        if not flags.target and flags.drafter in (None, *TRAINED) and name != DEFAULT_TARGET:
             note(f"with no --target, taking {drafter} and the target that it is for, {name}")
         config, chat = opened(name)
-        chat.rows = config.vocab_size
+        config, chat.rows = chat.ending(config), config.vocab_size
         if flags.compile and isinstance(config, ForeignConfig):
             raise UserError(f"--compile needs a target that model.py runs, unlike {name}. Drop it.")
         if flags.compile and runtime.packs:
             note("a CPU decodes faster without --compile, and so does. Add --no-tune to insist.")
         if base and origin and lasting_name(base) == origin.target:
             note(f"{name} is an adapter, so it takes the drafter of its base, {base}")
-        elif origin and lasting_name(name) != origin.target and not _moved(origin):
+        elif origin and lasting_name(name) != origin.target and not origin.moved:
             note(f"warning: {drafter} was trained for {origin.target}; it may be slow with {name}")
         if chat.thinks != bool(origin and origin.thinking) and drafter and not small:
             mode = "off" if chat.thinks else "on"
@@ -222,7 +220,7 @@ class Setup:
             note_once(f"a closing assistant message is left out. {fix}.")
         elif go_on:
             note_once("a prompt ends with no assistant message, so a new one is begun")
-        return self.chat.encode_within(prompt, self.config.context)
+        return self.chat.encode_within(prompt, self.config)
 
     def room(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         """An answer ends where the context does."""
@@ -249,7 +247,7 @@ class Setup:
             which = "bundled" if self.drafter == BUNDLED else str(self.drafter)
             which = f"{flags.drafter if kind == 'model' else which} ({title})"
         if self.model is None:
-            target = checkpoint.load_target(self.chat.folder, runtime)
+            target = checkpoint.load_target(self.chat.folder, runtime, config)
         else:
             from formats.foreign import ForeignTarget, with_transformers
 
@@ -269,10 +267,7 @@ class Setup:
         trained = self.drafter not in (None, BUNDLED) and flags.drafter in (None, "dflare")
         if trained and self.name == DEFAULT_TARGET:
             _against_bundled(Path(str(self.drafter)))
-        advised = recommended(self.chat.folder)
-        if any(getattr(flags, name) != value for name, value in advised.items()):
-            words = " ".join(f"{dashed(name)} {value:g}" for name, value in advised.items())
-            note(f"the target's generation_config.json recommends other settings: {words}")
+        advise(self.chat.settings, flags)
         networks = Networks(runtime.backend, target, drafter, extras)
         for name in ["drafter"] * own + ["target"] * bool(self.model):  # the caller has them
             networks.lend(name)
@@ -287,6 +282,6 @@ class Setup:
             raise UserError(f"{folder} is not empty. Choose another folder, or delete it.")
         if self.drafter and not extras:  # the reference goes without them
             extras = checkpoint.load_extras(self.drafter, self.config, self.flags.runtime())
-        origin, dtype = Origin(lasting_name(self.name), self.chat.thinks), drafter.norm.weight.dtype
-        files = checkpoint.drafter_files(drafter, extras, origin, dtype)
+        made_for = folder, self.name, self.chat.thinks
+        files = checkpoint.drafter_files(drafter, extras, *made_for, drafter.norm.weight.dtype)
         write_files(folder, {release.CODE: json_file(release.record()), **files})

@@ -93,23 +93,27 @@ class Tokenizer:
             raise NotImplementedError("an added token with lstrip, rstrip or single_word")
         # tiktoken merges in the order of ids, so that has to be the order of the merges.
         pairs = (m.split(" ") if isinstance(m, str) else m for m in model["merges"])
-        if (order := [model["vocab"][a + b] for a, b in pairs]) != sorted(order):
+        made = [a + b for a, b in pairs]
+        if (order := [model["vocab"][token] for token in made]) != sorted(order):
             raise NotImplementedError("a BPE whose ids do not follow its merges")
 
         self.nfc, self.pattern = bool(normalizers), pattern
         self.added: dict[str, int] = {token["content"]: int(token["id"]) for token in added}
         self.special = {token["content"] for token in added if token.get("special")}
         self.find_added = any_of(self.added)
-        spelling = str.maketrans(byte_alphabet())
+        # An added "é" takes the id of the byte that is spelled so, which other texts still need.
+        spelling, others = str.maketrans(byte_alphabet()), {*self.added}
+        reached = others.intersection([*made, *byte_alphabet()])
+        others -= {x for x in reached if self.added[x] == model["vocab"].get(x)}
         ranks = {
             token.translate(spelling).encode("latin-1"): int(id)
             for token, id in model["vocab"].items()
-            if token not in self.added
+            if token not in others
         }
         self.pieces = {id: piece for piece, id in ranks.items()}
         if len(self.pieces) != len(ranks):
             raise ValueError("two tokens have one id")
-        self.pieces |= {id: text.encode() for text, id in self.added.items()}
+        self.pieces |= {self.added[text]: text.encode() for text in others}
         self.missing = bytes(b for b in range(256) if bytes([b]) not in ranks)
         self.bpe = tiktoken.Encoding(
             "bpe", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from errors import UserError
+from errors import UserError, note_once
 from model import StackConfig
 from support.files import open_tensors, read_json
 
@@ -18,10 +18,12 @@ NO_PICKLES = "Pickled weights (.bin, .pt) and GGUF are never opened: convert the
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (whole := folder / "model.safetensors").exists():
-        return [whole]
-    if not (listing := folder / "model.safetensors.index.json").exists():
-        return []
+    whole, listing = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists() and listing.exists() and whole.name.encode() not in listing.read_bytes():
+        fix = "If those are the ones that you mean, move it away."
+        note_once(f"warning: {whole} is read, as by transformers, and not the shards. {fix}")
+    if whole.exists() or not listing.exists():
+        return [whole] * whole.exists()
     shards = read_json(listing).get("weight_map")
     names = [*shards.values()] if isinstance(shards, dict) else [None]
     if not all(isinstance(name, str) and Path(name).name == name for name in names):

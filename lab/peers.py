@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from errors import UserError
+from formats.foreign import pretrained
 from formats.tokenizer import any_tokenizer
 from sampler import Sampler
 from speculative import Round
@@ -54,17 +55,16 @@ class Peers:
     sampler: Sampler
     stop_ids: list[int]
 
-    def load(self, kind: Any, folder: Path) -> Any:
-        model = kind.from_pretrained(folder, dtype=self.runtime.dtype, use_safetensors=True)
-        return model.to(self.runtime.device).eval()
+    def load(self, folder: Path) -> Any:
+        with pretrained(folder, self.runtime.like()) as model:
+            return model
 
     @cached_property
     def target(self) -> Any:
         import transformers
 
         transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        model = self.load(transformers.AutoModelForCausalLM, self.folder)
+        model = self.load(self.folder)
         # The folder's own settings may sample, or penalise repeats.
         stops = self.stop_ids or None
         model.generation_config = transformers.GenerationConfig(eos_token_id=stops, pad_token_id=0)
@@ -74,9 +74,7 @@ class Peers:
         target, sampler = self.target, self.sampler
         options: dict[str, Any] = {"prompt_lookup_num_tokens": 10} if lookup else {}
         if assistant:
-            from transformers import AutoModelForCausalLM
-
-            options["assistant_model"] = self.load(AutoModelForCausalLM, assistant)
+            options["assistant_model"] = self.load(assistant)
         options["repetition_penalty"] = sampler.repetition_penalty
         if sampler.temperature:
             options |= {"do_sample": True, "temperature": sampler.temperature}
@@ -98,7 +96,8 @@ class Peers:
         from dflash import model as package
 
         target, sampler = self.target, self.sampler
-        drafter = self.load(package.DFlashDraftModel, folder)
+        how = {"dtype": self.runtime.dtype, "use_safetensors": True, "attn_implementation": "sdpa"}
+        drafter = package.DFlashDraftModel.from_pretrained(folder, **how).to(self.runtime.device)
 
         def clock() -> float:
             self.runtime.synchronize()

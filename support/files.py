@@ -1,11 +1,14 @@
 """JSON and safetensors files: checked when read, and replaced whole or not at all when written."""
 
+import atexit
 import io
 import json
 import os
 import re
 import shutil
 import sys
+import tempfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,12 +16,13 @@ from typing import IO, Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, uint8
 
 from errors import UserError, first_line
 
 MAX_JSON_BYTES = 256 * 2**20  # the largest tokenizer.json in use is about 35 MB
 Writer = Callable[[Path], object] | bytes  # what makes a file, or what it is to hold
+_locked: dict[Path, int] = {}
 
 
 def read_text(path: Path) -> str:
@@ -79,7 +83,17 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors of a file, and the notes that `tensor_file` put beside them."""
     with open_tensors(path) as file:
         notes = read_notes(file, path)
-        return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    if "crc" in notes and notes.pop("crc") != _checksum(tensors, notes):  # older files have none
+        raise UserError(f"{path} is damaged. Restore it, or delete it.")
+    return tensors, notes
+
+
+def _checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> int:
+    crc = zlib.crc32(json.dumps([sorted(tensors), {**notes, "version": 0}]).encode())
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].reshape(-1).view(uint8).numpy().data, crc)
+    return crc
 
 
 def check_version(found: object, known: int, path: Path) -> None:
@@ -91,9 +105,10 @@ def check_version(found: object, known: int, path: Path) -> None:
 
 
 def tensor_file(tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> Any:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    notes = notes and {**notes, "crc": _checksum(plain, notes)}
     # One key only: several are stored in random order, and equal runs should give equal bytes.
     metadata = {"nanodflash": json.dumps(notes)} if notes else {"format": "pt"}
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     return lambda path: save_file(plain, path, metadata)
 
 
@@ -126,17 +141,19 @@ def write_files(folder: Path, writers: Mapping[str, Writer]) -> None:
 
 
 def lock(folder: Path) -> None:
-    """Keeps other runs out of a folder until this process ends. Windows gets no such guard."""
+    """Keeps other runs out of a folder until this process ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    if sys.platform != "win32":
-        try:
-            os.lockf(os.open(folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666), os.F_TLOCK, 0)
-        except (BlockingIOError, PermissionError):
-            raise UserError(
-                f"another run is using {folder}, or it is read-only. Choose another --out."
-            ) from None
-        except OSError:  # a file system without locks
-            pass
+    try:
+        file = os.open(folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+        if sys.platform != "win32":
+            os.lockf(file, os.F_TLOCK, 0)
+        elif _locked.setdefault(folder.resolve(), file) == file:  # it would refuse us a second time
+            (windows := __import__("msvcrt")).locking(file, windows.LK_NBLCK, 1)
+    except (BlockingIOError, PermissionError):
+        fix = "Choose another --out."
+        raise UserError(f"another run is using {folder}, or it is read-only. {fix}") from None
+    except OSError:  # a file system without locks
+        pass
 
 
 def remove_orphans(folder: Path, locked: bool = False) -> None:
@@ -154,3 +171,13 @@ def cache_folder() -> Path:
     """Where timings and downloaded benchmarks are kept. Everything in it can be made again."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("NANODFLASH_CACHE") or base / "nanodflash")
+
+
+def cache_to_write(name: str) -> Path:
+    """A folder in there; or, if it cannot be written, one that lasts as long as this process."""
+    with suppress(OSError):
+        (folder := cache_folder() / name).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return folder
+    atexit.register(shutil.rmtree, spare := tempfile.mkdtemp(), ignore_errors=True)
+    return Path(spare)

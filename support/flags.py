@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
-from errors import UserError, run
+from errors import UserError, note_once, run
 
 if TYPE_CHECKING:
     from sampler import Sampler
@@ -188,6 +188,8 @@ class DecodingFlags(CommonFlags):
         from sampler import Sampler
 
         cuts = self.top_k, self.top_p, self.min_p
+        if not self.temperature and cuts != (0, 1, 0):
+            note_once("top-k, top-p and min-p do nothing greedily. To sample, give a temperature.")
         return Sampler(self.temperature, *cuts, self.repetition_penalty)
 
 

@@ -99,6 +99,8 @@ class Runtime:
             _sleep_when_idle()
         if dtype == "float64" and place.type == "mps":
             raise UserError("MPS has no float64. Use --dtype float32, or --device cpu.")
+        if compile and dtype == "bfloat16" and place.type == "cuda" and not native_bfloat16(place):
+            raise UserError("this card cannot --compile in bfloat16. Use another --dtype.")
         if compile:
             _check_compiler(place, os.environ.get("CXX", "g++"))
         dtype = dtype or ("bfloat16" if native_bfloat16(place) else "float32")

@@ -22,7 +22,7 @@ import model
 import speculative
 from beyond.engine import Engine
 from beyond.extras import Extras
-from data.batches import Batch
+from data.batches import Batch, Batches
 from drafter import Drafter, DrafterConfig
 from sampler import Sampler
 from support.runtime import Runtime
@@ -101,6 +101,20 @@ def jobs(engine):
         yield "loss", fault(lambda: loss(batch, progress))
 
 
+def features_for(target, major):
+    """The dtype in which they reach the loss."""
+    sample = mock.Mock(
+        length=4, prompt_length=1, shard=Path("none"), tokens=lambda: torch.arange(4)
+    )
+    stored = torch.zeros(1, 4, 1, 16, device=CUDA, dtype=torch.bfloat16)
+    with (
+        mock.patch("torch.cuda.get_device_capability", lambda _: (major, 0)),
+        mock.patch("data.batches.batch_features", lambda *_: stored),
+    ):
+        ((batch, _),) = Batches([sample], target, (0,), None, 1, 2, 0, [range(1)])(0)
+    return str(batch.features.dtype)
+
+
 def main():
     if not torch.version.cuda:
         home = Path(torch.__file__).parent
@@ -120,7 +134,8 @@ def main():
         for name, spoil in PLANTED.items():
             speculative.ancestry = lambda parents, spoil=spoil: (spoil(parents), honest(parents))[1]
             planted[name] = fault(lambda: decoder.speculative_step(keys))
-    json.dump({"faults": faults, "planted": planted}, sys.stdout)
+        features = {major: features_for(models.target, major) for major in (7, 8)}
+    json.dump({"faults": faults, "planted": planted, "features": features}, sys.stdout)
 
 
 if __name__ == "__main__":

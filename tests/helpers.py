@@ -184,4 +184,4 @@ def settled(flags):
     runtime = flags.runtime()
     flags, start = setup.read_start(flags, runtime.world)
     config = read_target_config(find_folder(start.target))
-    return setup.settle(flags, start, config, setup.budget(flags, 0), runtime)
+    return setup.settle(flags, start, config, setup.budget(flags, start, 0), runtime)

@@ -29,7 +29,6 @@ from beyond.trees import TreeProposer
 from cpu import packing
 from errors import UserError, note_once
 from formats.checkpoint import (
-    Origin,
     drafter_files,
     load_drafter,
     load_extras,
@@ -165,7 +164,7 @@ def test_on_smollm2_gradients_flow_and_the_drafter_stays_trainable_and_saveable(
     assert len(tokens(engine.default(size=4), [504, 1573, 314], 4)) == 4
     assert isinstance(drafter.layers[0].mlp.down_proj, nn.Linear)
     assert all(parameter.requires_grad for parameter in drafter.parameters())
-    write_files(Path("copy"), drafter_files(drafter, extras, Origin("t")))
+    write_files(Path("copy"), drafter_files(drafter, extras, Path(), "t", False, torch.bfloat16))
     for name in ("model.safetensors", "extras.tensors"):
         assert same_tensors(weights("copy", name), weights(BUNDLED, name))
 

@@ -35,12 +35,11 @@ import train
 from baselines.eagle3 import EagleLoss, eagle_config, new_eagle
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepTree
-from baselines.stored import eagle_files
 from beyond.engine import Engine
 from beyond.pace import Costs, Pacer
 from cpu import packing
 from data.batches import Batch
-from formats.checkpoint import Origin, load_drafter, load_target, target_files
+from formats.checkpoint import drafter_files, load_drafter, load_target, target_files
 from formats.locate import trained_drafters
 from lab import race
 from sample import load
@@ -66,7 +65,7 @@ def small():
 @pytest.fixture
 def eagle():
     target = load_target(TARGET, CPU)
-    files = eagle_files(tiny_eagle(target), Origin(str(TARGET)), torch.bfloat16)
+    files = drafter_files(tiny_eagle(target), None, Path(), str(TARGET), False, torch.bfloat16)
     write_files(Path("eagle"), files)
     return "eagle"
 
@@ -235,7 +234,7 @@ def test_an_overfitted_sequence_is_accepted_whole():
         optimizer.zero_grad()
         loss(batch, torch.zeros(()))[0].backward()
         optimizer.step()
-    write_files(Path("saved"), eagle_files(drafter, Origin("t"), torch.float32))
+    write_files(Path("saved"), drafter_files(drafter, None, Path(), "t", False, torch.float32))
     saved = load_drafter(Path("saved"), target.config, CPU)
     rounds = list(Decoder(target, StepChain(target, saved)).generate(PROMPT, 17))
     assert [len(gained.tokens) for gained in rounds] == [1, 4, 4, 4, 4] and len(set(text)) > 8
@@ -252,7 +251,7 @@ def test_angelslim_reads_our_files_and_gives_our_logits(monkeypatch):
     ]
     drafter = tiny_eagle(target := tiny_target(16, torch.float32, layers=12))
     drafter.scales = torch.tensor([[0.5], [0.25], [2.0]])
-    write_files(Path("saved"), eagle_files(drafter, Origin("t"), torch.float32))
+    write_files(Path("saved"), drafter_files(drafter, None, Path(), "t", False, torch.float32))
     config = {"pad_token_id": None, "rope_scaling": None, "pretraining_tp": 1}
     config |= json.loads(Path("saved/config.json").read_bytes())
     theirs = importlib.import_module("oracle.llama3_eagle3").Llama3Eagle3Drafter(

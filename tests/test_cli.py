@@ -204,14 +204,6 @@ def test_bad_input_gets_one_line(cli, arguments, named):
     assert named in done.err
 
 
-def test_a_prompt_too_long_to_train_on_is_named_before_any_work(cli):
-    Path("p.txt").write_text("Hi\nHo\n" + "~" * 1100, encoding="utf-8")
-    command = ("train", *TINY, "--prompts", "p.txt", "--steps", 1)
-    assert "p.txt, line 3 has" in cli(*command, ok=False).err
-    Path("p.txt").write_text("Hi\nHo\n" + "~" * 100, encoding="utf-8")
-    assert "skipping 1 prompts" in cli(*command).err
-
-
 def test_an_unreachable_hub_gets_one_line():
     with socket.socket() as closed:  # bound, but not listening
         closed.bind(("127.0.0.1", 0))

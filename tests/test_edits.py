@@ -25,7 +25,7 @@ from helpers import (
     tiny_extras,
 )
 
-from formats.checkpoint import Origin, drafter_files
+from formats.checkpoint import drafter_files
 from formats.hub import BUNDLED
 from support.files import write_files
 
@@ -45,7 +45,10 @@ def clone(tmp_path_factory):
     torch.manual_seed(0)
     extras = tiny_extras(drafter := reference("dflare")[1])
     extras.head.down.weight.mul_(0.2)
-    write_files(root / "drafter", drafter_files(drafter, extras, Origin(str(REFERENCE / "target"))))
+    write_files(
+        root / "drafter",
+        drafter_files(drafter, extras, Path(), str(REFERENCE / "target"), False, torch.bfloat16),
+    )
     return root
 
 

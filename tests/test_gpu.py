@@ -1,5 +1,6 @@
 """What can be known about the GPU's path without one. test_cuda.py has the rest."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -297,6 +298,16 @@ def test_a_card_that_torch_cannot_drive_gives_way_to_the_cpu(monkeypatch, capsys
             runtime.choose_device("cuda")
 
 
+@pytest.mark.parametrize("card, dtype", [((7, 5), torch.float32), ((8, 0), torch.bfloat16)])
+def test_an_older_card_is_never_asked_to_compile_bfloat16(monkeypatch, card, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: card)
+    monkeypatch.setattr(runtime, "choose_device", lambda _: torch.device("cuda:0"))
+    monkeypatch.setattr(runtime, "_check_compiler", lambda *_: None)
+    assert runtime.Runtime.choose(compile=True).dtype == dtype
+    with contextlib.nullcontext() if card[0] == 8 else pytest.raises(UserError, match="--dtype"):
+        runtime.Runtime.choose(dtype="bfloat16", compile=True)
+
+
 def test_a_missing_triton_or_compiler_gets_one_line(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -347,3 +358,4 @@ def test_on_a_fake_card_nothing_touches_the_host_and_each_planted_fault_is_caugh
     )
     assert len(found["faults"]) == 42 and not {k: x for k, x in found["faults"].items() if x}
     assert len(found["planted"]) == 7 and all(found["planted"].values())
+    assert found["features"] == {"7": "torch.float32", "8": "torch.bfloat16"}  # by the card's age

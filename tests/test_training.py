@@ -25,7 +25,7 @@ from beyond.trees import TreeProposer
 from data.batches import Batch, draw_anchors
 from data.store import Sample
 from drafter import Drafter, Parts, block_mask
-from formats.checkpoint import Origin, drafter_files, load_drafter
+from formats.checkpoint import drafter_files, load_drafter
 from model import Mask
 from speculative import Decoder, Proposer
 from support.files import read_json, write_files
@@ -210,7 +210,7 @@ def test_a_variant_reloads_as_itself_under_its_own_name(flare, parts):
     standard = tiny_drafter(target, flare=flare).config
     drafter = Drafter(replace(standard, **dict(zip(Parts._fields, parts, strict=True))))
     extras = Extras(drafter.config)
-    write_files(Path("d"), drafter_files(drafter, extras, Origin("t"), torch.float32))
+    write_files(Path("d"), drafter_files(drafter, extras, Path(), "t", False, torch.float32))
     loaded = load_drafter(Path("d"), target.config, CPU)
     assert (loaded.config.flare, loaded.config.parts) == (flare, parts)
     assert same_tensors(loaded.state_dict(), drafter.state_dict())
@@ -221,5 +221,8 @@ def test_a_variant_reloads_as_itself_under_its_own_name(flare, parts):
 def test_a_drafter_with_a_tensor_of_its_own_is_not_exported_as_the_papers():
     drafter = tiny_drafter(tiny_target())
     drafter.gate = torch.nn.Parameter(torch.ones(3))
-    write_files(Path("d"), drafter_files(drafter, Extras(drafter.config), Origin("t")))
+    write_files(
+        Path("d"),
+        drafter_files(drafter, Extras(drafter.config), Path(), "t", False, torch.bfloat16),
+    )
     assert read_json(Path("d/config.json"))["architectures"] == ["NanoDFlashVariantModel"]

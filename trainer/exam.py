@@ -7,6 +7,7 @@ a drafter's rounds are played back for its own cost alone.
 
 import hashlib
 import math
+import shutil
 import zlib
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from errors import UserError
 from formats.chat import Chat, Prompt
 from model import Target, causal
 from speculative import Proposer, accept, ancestry
-from support.files import cache_folder
+from support.files import cache_to_write
 from support.measure import Result
 from support.release import ROOT
 
@@ -59,7 +60,11 @@ def sit(proposer: Proposer, chat: Chat, count: int | None = None) -> dict[str, A
     if len(prompts := [prompt for prompt in prompts if len(chat.encode(prompt)) <= room]) < 2:
         raise UserError("the target's context is too short for the exam")
     source, count = Source(target, chat, prompts, TOKENS, room + TOKENS), count or PROMPTS
-    shards = prepare(source, cache_folder() / "exams" / source.key(), (), 0, count)
+    try:
+        shards = prepare(source, folder := cache_to_write("exams") / source.key(), (), 0, count)
+    except (UserError, OSError):  # what was kept is damaged
+        shutil.rmtree(folder, ignore_errors=True)
+        shards = prepare(source, folder, (), 0, count)
     answers, results = [], []
     for sample in [sample for shard in shards for sample in shard.samples][:count]:
         # Training's features are rounded, and would now and then give other drafts than decoding's.

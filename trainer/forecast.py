@@ -22,6 +22,8 @@ from trainer.runs import Budget
 from trainer.setup import data_share, reserve
 
 FEWEST_TOKENS, FEWEST_STEPS = 20_000, 150  # with less, a new drafter adds nothing to lookup
+_TOO_LITTLE = "that is too little to beat lookup, which needs no training: it takes "
+_TOO_LITTLE += f"{FEWEST_TOKENS:,} tokens and {FEWEST_STEPS} steps"
 
 
 def forecast(
@@ -31,8 +33,10 @@ def forecast(
     fails at once, and one with a time limit is told what that buys."""
     target, prompts, processes = source.target, source.prompts, runtime.world.size
     from_nothing = not flags.init and flags.target != "scratch"
-    if from_nothing and flags.steps and flags.steps < FEWEST_STEPS:
-        note(f"that is too little to beat lookup: a new drafter needs {FEWEST_STEPS} --steps")
+    count = min(flags.samples or math.inf, len(prompts or ()) or math.inf)
+    few = not flags.passes and count * flags.response_tokens < FEWEST_TOKENS
+    if from_nothing and flags.steps and (few or flags.steps < FEWEST_STEPS):
+        note(f"{_TOO_LITTLE}. Raise --steps or --samples.")
     if budget.seconds == math.inf and runtime.device.type == "cpu":
         return
     rows = [source.row(i) for i in range(min(32, len(prompts or range(32))))]
@@ -68,10 +72,7 @@ def forecast(
         longer = (minutes for minutes in budgets if 60 * minutes > budget.seconds)
         enough = next((m for m in longer if hopeful(*buys(60 * m, 60 * m))), None)
         fix = f"--minutes {enough}" if enough else "more --prompts or --samples, or a GPU"
-        note(
-            f"that is too little to beat lookup, which needs no training: it takes "
-            f"{FEWEST_TOKENS:,} tokens and {FEWEST_STEPS} steps. Stop this run, and give it {fix}."
-        )
+        note(f"{_TOO_LITTLE}. Stop this run, and give it {fix}.")
 
 
 def _time_step(flags: TrainFlags, loss: Any, runtime: Runtime, b: int, S: int) -> float:

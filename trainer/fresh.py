@@ -18,7 +18,7 @@ from data.store import Sample, check_features
 from errors import UserError, note
 from support.flags import TrainFlags
 from trainer.recipe import record_run
-from trainer.runs import STATE, Budget, read_progress
+from trainer.runs import STATE, Budget
 
 LOT_SECONDS = 600.0  # of writing, where no --samples says how large a lot is
 LAST_SHARE = 0.03  # of --minutes, in which a new lot would come too late
@@ -32,10 +32,8 @@ class Lots(Sequence[Sample]):
     ) -> None:
         self.flags, self.data, self.source, self.taps = flags, data, source, taps
         self.lot, self.samples, self.seconds = 0, list[Sample](), budget.seconds
-        self.end = budget.began + budget.seconds
-        if (state := Path(flags.out, STATE)).exists():  # its step will choose the lot
-            self.end -= read_progress(state)[1]
-        else:
+        self.end = budget.began + budget.seconds - budget.had
+        if not Path(flags.out, STATE).exists():  # or else its step will choose the lot
             self.write(0)
 
     def __len__(self) -> int:

@@ -7,21 +7,23 @@ from dataclasses import Field, asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from drafter import DrafterConfig, spread_taps
 from errors import UserError, note
 from formats.chat import Chat
-from model import StackConfig, TargetConfig
+from model import StackConfig, Target, TargetConfig
 from support.files import check_version, json_file, read_json, write_files
 from support.flags import PAPER_TAPS, TrainFlags, dashed
-from trainer.runs import LOG, STATE
+from trainer.runs import LOG, STATE, go_on
 from trainer.scale import CHUNK_LOGITS
 
 VERSION, RECIPE = 1, "training.json"
 # A resumed run may change these. All others decide what it is, and have to stay.
 ADJUSTABLE = {"minutes", "steps", "lr", "micro_batch", "feature_gb", "data"}
 ADJUSTABLE |= {"target"}  # it may have moved; its weights are checked to be the same
-ADJUSTABLE |= {"save_seconds", "evaluations", "exam"}
-OF_THIS_COMMAND = {"out", "resume", "device", "dtype", "compile", "tune", "threads", "typed"}
+ADJUSTABLE |= {"save_seconds", "evaluations", "exam", "dtype", "tune"}
+OF_THIS_COMMAND = {"out", "resume", "device", "compile", "threads", "typed"}
 
 
 def check(flags: TrainFlags) -> None:
@@ -102,18 +104,20 @@ def with_defaults(
     return flags
 
 
-def mask_id(target: TargetConfig, chat: Chat) -> int:
-    """An embedding row that no token uses, or else the last special token that chats do not."""
-    tokenizer = chat.tokenizer
-    if (unused := max(tokenizer.pieces) + 1) < target.vocab_size:
-        return unused
+def mask_id(target: Target, chat: Chat) -> int:
+    """An embedding row that no token uses, or else the last special token that chats do not, or
+    else the last token. Never a blank row: with no query to turn, RoPE tells no slot apart."""
+    tokenizer, rows = chat.tokenizer, target.config.vocab_size
     spoken = f"{chat.source} {list(chat.names.values())}"
     spare = {tokenizer.added[token] for token in tokenizer.special if token not in spoken}
-    spare = {id for id in spare if id < target.vocab_size}
-    return max(spare - {*target.stop_ids, *tokenizer.prefix}, default=target.vocab_size - 1)
+    spare -= {*target.config.stop_ids, *tokenizer.prefix}
+    sizes = target.embed_tokens.weight.norm(dim=1)[:rows].float().cpu()
+    live, last = (sizes >= 0.1 * sizes.mean()).nonzero()[:, 0].tolist(), max(tokenizer.pieces)
+    return next((id for id in live if id > last), max(spare & {*live} or live, default=0))
 
 
-def drafter_config(flags: TrainFlags, target: TargetConfig, chat: Chat) -> DrafterConfig:
+def drafter_config(flags: TrainFlags, network: Target, chat: Chat) -> DrafterConfig:
+    target = network.config
     shared = ("vocab_size", "width", "heads", "kv_heads", "head_dim", "context", "rope_theta")
     return DrafterConfig(
         **{name: getattr(target, name) for name in shared},
@@ -122,11 +126,12 @@ def drafter_config(flags: TrainFlags, target: TargetConfig, chat: Chat) -> Draft
         flare=flags.drafter == "dflare",
         block=flags.block,
         taps=spread_taps(target.layers, flags.taps) or (-1,),
-        mask_id=mask_id(target, chat),
+        mask_id=mask_id(network, chat),
         target_layers=target.layers,
         fusion=flags.fusion,
         own_kv=flags.own_kv or None,
         rising=flags.rising or None,
+        bare_table=type(network.embed_tokens) is not nn.Embedding,  # as other engines give it
     )
 
 
@@ -134,7 +139,8 @@ def read_record(path: Path) -> dict[str, Any]:
     with contextlib.suppress(UserError):
         if isinstance((record := read_json(path)).get("flags"), dict):
             return record
-    raise UserError(f"{path} is not a run's, or is damaged. Move it, or choose another --out.")
+    fix = go_on(path.parent) if path.with_name(STATE).exists() else "Move it, or change --out."
+    raise UserError(f"{path} is not a run's, or is damaged. {fix}")
 
 
 def _is_value(value: object, option: Field[Any]) -> bool:
@@ -157,7 +163,9 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
         raise UserError(f"--out {folder} is a file. Name a folder.")
     resumable = (folder / RECIPE).exists()
     record = read_record(folder / RECIPE) if resumable else {}
-    if not resumable and (folder / LOG).exists():
+    if not resumable and (folder / STATE).exists():
+        raise UserError(f"{folder / RECIPE} is missing. {go_on(folder)}")
+    if not resumable and (folder / LOG).exists() and not (folder / "config.json").exists():
         raise UserError(f"{folder / LOG} is not a run's. Move it, or choose another --out.")
     taken = any((folder / name).exists() for name in (STATE, "model.safetensors", "config.json"))
     if taken and not (flags.resume and resumable and (folder / STATE).exists()):

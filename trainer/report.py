@@ -17,10 +17,10 @@ from data.batches import Batches, split
 from data.prepare import Source
 from data.store import Sample
 from errors import UserError, command, harmless, note
-from formats.checkpoint import Origin, drafter_files, lasting_name
+from formats.checkpoint import drafter_files, public_name
 from speculative import Proposer
 from support.files import Writer, json_file, write_files
-from support.flags import TrainFlags
+from support.flags import TrainFlags, each
 from support.measure import tau
 from support.release import CODE
 from support.runtime import Runtime
@@ -44,8 +44,8 @@ class Student:
     runtime: Runtime
 
     def files(self) -> dict[str, Writer]:
-        origin = Origin(lasting_name(self.start.target), self.source.chat.thinks)
-        files = drafter_files(self.drafter, self.extras, origin, self.start.saved_as)
+        made_for = Path(self.flags.out), self.start.target, self.source.chat.thinks
+        files = drafter_files(self.drafter, self.extras, *made_for, self.start.saved_as)
         return {CODE: json_file(self.start.code), **files}
 
     def as_saved(self, module: Any) -> Any:
@@ -98,14 +98,17 @@ def _examine(student: Student, steps: int) -> dict[str, float]:
     folder, code = Path(student.flags.out), student.start.code
     try:
         result = exam.sit(student.chain(), student.source.chat, student.flags.exam)
-    except UserError as error:  # the drafter is saved, and the rest of the report still holds
+    except (UserError, OSError) as error:  # the drafter is saved, and the report still holds
         note(f"warning: no exam, because {error}")
         return {}
     record = recipe.read_record(folder / recipe.RECIPE)
     samples = record["flags"]["samples"] or record["data"].get("samples")
     data = f"{record['data']['key']}, {samples} samples"
-    result |= {"name": lasting_name(student.start.target), "weights": exam.weights_of(folder)}
-    result |= {"steps": steps, "data": data, "flags": record["flags"]}
+    flags = record["flags"]  # an exam may be shared, so of each path it keeps only the end
+    for name in ("target", "init", "data", "text", "prompts"):
+        flags[name] = flags[name] and " ".join(map(public_name, each(flags[name])))
+    result |= {"name": public_name(student.start.target), "weights": exam.weights_of(folder)}
+    result |= {"steps": steps, "data": data, "flags": flags}
     result |= {"code": code["hash"], "edits": code["edits"]}
     write_files(folder, {exam.EXAM: json_file(result)})
     mean, (low, high) = exam.estimate([result])

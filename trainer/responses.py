@@ -30,7 +30,7 @@ HELD_OUT = 8  # samples
 
 
 def source_of(flags: TrainFlags, start: Start, target: Target, chat: Chat, world: World) -> Source:
-    prompts = start.prompts and that_fit(start.prompts, chat, flags.length, target.config.context)
+    prompts = start.prompts and that_fit(start.prompts, chat, flags.length)
     first = start.data.get("first", 0)
     if flags.init and start.init and not (start.data or prompts):  # it has seen the first samples,
         with open(weight_files(start.init)[0], "rb") as file:  # so its weights choose others
@@ -73,6 +73,7 @@ def _write(flags: TrainFlags, source: Source, taps: Sequence[int], budget: Budge
     if source.world.rank == 0:
         add_features(target, shards, taps, limit, deadline)
     source.world.barrier()
+    check_features(shards, taps, all_there=False)
     return shards
 
 

@@ -39,17 +39,24 @@ class Budget:
     seconds: float
     reserve: float
     began: float  # on the monotonic clock
+    had: float = 0.0  # that age, if it is known beforehand
 
 
-def read_progress(path: Path) -> tuple[int, float, float]:
-    """A state's step, and the seconds that its run has had: in all, and in the loop."""
-    with files.open_tensors(path) as file:
-        notes = files.read_notes(file, path)
+def go_on(folder: Path) -> str:
+    return f"Restore it, or go on from the drafter, with --init {folder} and another --out."
+
+
+def read_state(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """The notes have the step, and the seconds that the run has had: in all, and in the loop."""
+    try:
+        tensors, notes = files.read_tensors(path)
+    except UserError:
+        raise UserError(f"{path} is damaged. {go_on(path.parent)}") from None
     files.check_version(notes.get("version"), VERSION, path)
     kinds = {"step": int, "age": int | float, "trained": int | float}
     if not all(isinstance(notes.get(name), kind) for name, kind in kinds.items()):
-        raise UserError(f"{path} is damaged. Go on with --init {path.parent} and another --out.")
-    return notes["step"], notes["age"], notes["trained"]
+        raise UserError(f"{path} is damaged. {go_on(path.parent)}")
+    return tensors, notes
 
 
 class Run:
@@ -185,8 +192,8 @@ class Run:
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
     def restore(self) -> None:
-        self.step, self.age, self.trained = read_progress(path := self.folder / STATE)
-        tensors, _ = files.read_tensors(path)
+        tensors, notes = read_state(path := self.folder / STATE)
+        self.step, self.age, self.trained = notes["step"], notes["age"], notes["trained"]
         state: dict[int, dict[str, Any]] = {}
         try:
             for name, parameter in self.model.named_parameters():

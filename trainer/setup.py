@@ -3,7 +3,6 @@
 import contextlib
 import math
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 
 from data.batches import frequent_tokens
-from data.store import Sample
 from drafter import Drafter, DrafterConfig
 from errors import UserError, note
 from formats.chat import Prompt
@@ -21,11 +19,11 @@ from formats.hub import DEFAULT_TARGET, find_folder
 from formats.weights import read_index, read_tensor
 from model import TargetConfig
 from support import release
-from support.files import lock, open_tensors
+from support.files import lock
 from support.flags import MINUTES, TrainFlags, each
 from support.runtime import Runtime, World
 from trainer import recipe, scratch
-from trainer.runs import STATE, Budget
+from trainer.runs import STATE, Budget, read_state
 
 SCRATCH_MINUTES = 9.5
 # Shares of --minutes. The drafter's training gets the rest.
@@ -43,6 +41,8 @@ class Start:
     saved_as: torch.dtype  # such a drafter keeps the precision that it came in
     data: dict[str, Any]  # what a resumed run has recorded of its data; else empty
     lost: bool  # whether that data has been deleted since
+    age: float  # the seconds that a resumed run has had
+    reads_lookup: bool  # whether a new head does: not if it is to take an older head's state
     prompts: list[Prompt] | None = field(repr=False)  # those of --prompts, if they are needed
     text: str | None = field(repr=False)  # for a scratch target
     code: dict[str, Any] = field(repr=False)  # as it is now: the files may change while it runs
@@ -73,7 +73,11 @@ def read_start(flags: TrainFlags, world: World) -> tuple[TrainFlags, Start]:
         saved_as = read_tensor(read_index(init), "norm.weight").dtype if init else saved_as
     lost = not all(Path(flags.data, data["key"], x).exists() for x in data.get("shards", ()))
     prompts = _read_prompts(flags, lost or not data) if flags.prompts else None
-    return flags, Start(target, init, saved_as, data, lost, prompts, text, _code(Path(flags.out)))
+    age, reads, code = 0.0, True, _code(Path(flags.out))
+    if (state := Path(flags.out, STATE)).exists():  # which is checked before anything is written
+        tensors, notes = read_state(state)
+        age, reads = notes["age"], "model.extras.head.gate" in tensors
+    return flags, Start(target, init, saved_as, data, lost, age, reads, prompts, text, code)
 
 
 def _like_init(flags: TrainFlags, init: Path) -> TrainFlags:
@@ -90,6 +94,8 @@ def _like_init(flags: TrainFlags, init: Path) -> TrainFlags:
     if complete and (name := flags.given("vocabulary", "head_width")):
         raise UserError(f"{flags.init} has its own vocabulary and head. Drop {name}.")
     origin = None if flags.target else read_origin(init)
+    if origin and origin.moved:
+        raise UserError(f"{flags.init}'s target has moved. Name it with --target.")
     return replace(flags, drafter=kind, target=origin.target if origin else flags.target)
 
 
@@ -124,10 +130,11 @@ def record(flags: TrainFlags, start: Start, world: World) -> None:
             recipe.record_run(flags, {})
 
 
-def budget(flags: TrainFlags, began: float) -> Budget:
+def budget(flags: TrainFlags, start: Start, began: float) -> Budget:
     minutes = flags.minutes or (SCRATCH_MINUTES if flags.target == "scratch" else MINUTES)
     seconds = 60 * minutes if flags.steps is None else math.inf
-    return Budget(flags.steps, seconds, reserve(seconds, flags.exam != 0), began - START_UP)
+    kept = reserve(seconds, flags.exam != 0)
+    return Budget(flags.steps, seconds, kept, began - START_UP, start.age)
 
 
 def reserve(seconds: float, exam: bool) -> float:
@@ -191,17 +198,13 @@ def initial(flags: TrainFlags, start: Start, target: TargetConfig, runtime: Runt
     return drafter, extras
 
 
-def extras(flags: TrainFlags, config: DrafterConfig, own: Any, samples: Sequence[Sample]) -> Any:
+def extras(flags: TrainFlags, start: Start, config: DrafterConfig, own: Any, samples: Any) -> Any:
     """Those that the drafter came with, or else new ones from the samples."""
     from beyond.extras import Extras
 
     if not own or own.vocabulary is None:
-        reads_lookup = True  # unless the head is to take the state of one that did not
-        if (state := Path(flags.out, STATE)).exists():
-            with open_tensors(state) as file:
-                reads_lookup = "model.extras.head.gate" in list(file.keys())
         vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
-        own = Extras(config, vocabulary, flags.head_width, reads_lookup)
+        own = Extras(config, vocabulary, flags.head_width, start.reads_lookup)
     # Self-written prompts are short, and a user's may not be.
     own.window = 0 if flags.prompts else flags.response_tokens
     return own
