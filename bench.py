@@ -31,7 +31,7 @@ from beyond.calibrate import time_jobs
 from beyond.engine import PROPOSERS, Engine, choose_decoder, warm_up
 from beyond.extras import Extras
 from cpu.kernel import Packed, Prefetching, in_huge_pages
-from cpu.packing import Single
+from cpu.packing import Half
 from cpu.round import DecoderInC
 from data.benchmarks import load_prompts
 from drafter import Drafter
@@ -284,17 +284,11 @@ def _bandwidth(engine: Engine) -> float:
 
 def _streamed(engine: Engine) -> int:
     """The bytes of the matrices, each of which a plain step reads once."""
-    total, decoder = 0, engine.plain()
-    screens = isinstance(decoder, DecoderInC) and decoder.screens()
-    for module in engine.target.modules():
-        if isinstance(module, Prefetching):
-            screened = screens and module is engine.target.lm_head
-            total += module.packed.numel() if screened else module.packed.nbytes
-        elif isinstance(module, Packed):
-            total += module.unpack().numel() * (4 if isinstance(module, Single) else 2)
-        elif isinstance(module, torch.nn.Linear):
-            total += module.weight.nbytes
-    return total
+    matrices = [m for m in engine.target.modules() if isinstance(m, Packed | torch.nn.Linear)]
+    if isinstance(decoder := engine.plain(), DecoderInC) and decoder.screens():
+        matrices[-1] = decoder.target.lm_head.rounded
+    stored = (m.packed if isinstance(m, Prefetching) else m.weight for m in matrices)
+    return sum(x.nbytes // (1 + isinstance(m, Half)) for m, x in zip(matrices, stored, strict=True))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -317,7 +311,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not texts and (held_out := Path(setup.chat.folder, "prompts.jsonl")).exists():
         texts = {"held-out text": load_prompts(str(held_out))}  # a scratch target's
     texts = texts or {"built-in": [Prompt.of(text) for text in PROMPTS]}
-    sets = {name: setup.encode(prompts[: flags.limit]) for name, prompts in texts.items()}
+    sets = {name: [*map(setup.encode, each[: flags.limit])] for name, each in texts.items()}
     longest = max(len(prompt) for prompts in sets.values() for prompt in prompts)
     engine = Engine.of(setup.load(), flags, longest + flags.max_new_tokens)
     runners = make_runners(setup, engine, flags)

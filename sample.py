@@ -125,7 +125,7 @@ class Model:
         Ids stay as they are."""
         go_on = with_keywords(self.flags, settings, _PER_CALL).continue_final_message
         ids = self.setup.ids(prompt)
-        return ids or self.setup.encode_one(to_prompt(prompt, "the prompt"), go_on)
+        return ids or self.setup.encode(to_prompt(prompt, "the prompt"), go_on)
 
     def rounds(self, prompt: Sequence[int], index: int = 0, **settings: Any) -> Iterator[Round]:
         """The answer to a prompt's ids, in rounds. Samples with one seed differ by `index`."""
@@ -212,7 +212,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(SampleFlags, __doc__, argv)
     texts = read_input(flags)
     setup = Setup.of(flags)  # finds the drafter, its target, and their tokenizer
-    prompts = setup.encode(texts)
+    prompts = [setup.encode(text, flags.continue_final_message) for text in texts]
     lengths = [len(prompt) for prompt in prompts] or [1, 1024]
     model = Model(setup, max(lengths) + flags.max_new_tokens)  # as `load` does
     if flags.way() != "reference":

@@ -158,16 +158,12 @@ def remembered(
         saved = read_json(path)
         verify = {int(size): float(cost) for size, cost in saved["verify"]}
         costs = Costs(float(saved["draft"]), float(saved["level"]), verify)
-        whole = saved["checksum"] == _checksum(costs)
+        whole = saved["checksum"] == zlib.crc32(repr(costs).encode())
         if whole and not again and saved["probe"] <= BUSY * now + 1e-3:
             return costs
     costs = time_it()
     saved = {"draft": costs.draft, "level": costs.level, "verify": list(costs.verify.items())}
-    saved |= {"checksum": _checksum(costs), "probe": max(now, probe())}
+    saved |= {"checksum": zlib.crc32(repr(costs).encode()), "probe": max(now, probe())}
     with contextlib.suppress(UserError):  # a read-only home only means timing it again next time
         write_files(path.parent, {path.name: json_file(saved)})
     return costs
-
-
-def _checksum(costs: Costs) -> int:
-    return zlib.crc32(repr(costs).encode())

@@ -184,6 +184,7 @@ class InC:
     and has what decoding reads, but no layers or parameters to change."""
 
     sources: tuple[str, ...]  # the Python that it repeats
+    trial: Any  # runs a network's layers
 
     def __init__(self, twin: Any) -> None:
         guard.check(self.sources)
@@ -201,9 +202,6 @@ class InC:
         allowed = (1e-2 if rounded else 1e-4) * in_python.norm()  # rounding x magnifies any trifle
         if not (in_c - in_python).norm() <= allowed:
             raise Unfit("cpu/layer.c gives other numbers")
-
-    def trial(self, network: Any, x: Tensor, at: Pass) -> Tensor:
-        raise NotImplementedError
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return type(self.twin).forward(self, *arguments, **options)

@@ -85,7 +85,7 @@ def read_turns() -> Iterator[str]:
             if line == '"""':
                 lines = list[str]()
                 with contextlib.suppress(EOFError):
-                    lines += iter(lambda: input(". " * shown).removesuffix("\r"), '"""')
+                    lines += iter(lambda: input(". " * shown).rstrip(), '"""')
                 line = "\n".join(lines)
             if line.encode().strip():  # which raises for a byte that was escaped
                 yield "" if line == "/reset" else line

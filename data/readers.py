@@ -189,27 +189,19 @@ def read_lines(file: IO[str], path: Path, kind: str) -> Iterator[tuple[Any, str]
 
 
 def read_array(file: IO[str], path: Path) -> Iterator[tuple[Any, str]]:
+    """The elements of one array; or objects one after another, as `datasets` writes them."""
     if len(text := file.read(MAX_ARRAY + 1)) > MAX_ARRAY:
         raise UserError(f"{path} is over {MAX_ARRAY:,} characters. Convert it to .jsonl.")
     check_text(text, path, 1)
-    if text.lstrip().startswith("{"):  # objects one after another, as `datasets` writes them
-        at, line, blank = 0, 1, re.compile(r"[\s\ufeff]*")
-        while (start := blank.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            where = f"{path}, line {(line := line + text.count(chr(10), at, start))}"
-            row, at = parse(text, start, where, "Mend it.")
-            line += text.count("\n", start, at)
-            yield row, where
-        return
     fix = "A .json file holds one array, or objects; name a file of other lines .jsonl."
-    mark = re.compile(r"\s*(\[\s*\]|[\[\],]?)\s*")
-    at, counted, line, expected = 0, 0, 1, "["
+    first, between, last = ("", "", "") if text.lstrip().startswith("{") else "[,]"
+    at, counted, line, mark = 0, 0, 1, re.compile(r"[\s\ufeff]*(\[\s*\]|[\[\],]?)\s*")
     while found := mark.match(text, at):
         line, counted = line + text.count("\n", counted, found.end()), found.end()
-        where = f"{path}, line {line}"
-        closed = re.fullmatch(r"\]" if at else r"(\[\s*\])?", found[1])
-        if closed and found.end() == len(text):
+        where, closed = f"{path}, line {line}", found[1] == last if at else found[1] != "["
+        if found.end() == len(text) and closed:
             return
-        if found[1] != expected:
-            raise UserError(f"{where}: expected {expected!r} or the array's end. {fix}")
-        (row, at), expected = parse(text, found.end(), where, fix), ","
+        if found[1] != (between if at else first):
+            raise UserError(f"{where}: expected another value, or the end. {fix}")
+        row, at = parse(text, found.end(), where, fix)
         yield row, where

@@ -79,7 +79,8 @@ class Chat:
         }
         self.settings, source = recommended(folder), config.get("chat_template")
         if not source and (path := folder / "chat_template.json").exists():  # a processor's
-            source = read_json(path).get("chat_template")
+            if not (source := read_json(path).get("chat_template")):
+                raise UserError(f"{path} has no chat_template. Restore it, or delete it.")
         if (path := folder / "chat_template.jinja").exists():
             source = read_text(path)
         named = {}
@@ -118,11 +119,10 @@ class Chat:
     def trial(self, *answer: str, **options: Any) -> str:
         """A question, and perhaps an answer, as the template has them. If there is none, or it
         fails, this is empty, and `render` will tell what is wrong."""
-        roles, given = ("user", "assistant"), {"enable_thinking": self.thinking} | options
-        messages = [{"role": role, "content": x} for role, x in zip(roles, ("x", *answer))]  # noqa: B905
+        said = Prompt.of("x").messages + [{"role": "assistant", "content": x} for x in answer]
+        given = {"messages": said, "add_generation_prompt": not answer, **self.names, **options}
         with contextlib.suppress(Exception):
-            render = cast(Template, self.template).render
-            return render(self.names | given, messages=messages, add_generation_prompt=not answer)
+            return cast(Template, self.template).render({"enable_thinking": self.thinking} | given)
         return ""
 
     def ending(self, config: TargetConfig) -> TargetConfig:

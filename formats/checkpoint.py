@@ -51,7 +51,7 @@ def lasting_name(name: str) -> str:
 
 def public_name(name: str) -> str:
     """For a file that is shared: a path would tell who the user is."""
-    return path.resolve().name if (path := Path(name).expanduser()).exists() else name
+    return Path(name).resolve().name if Path(name).exists() or name[:1] in "/~." else name
 
 
 def read_origin(folder: Path) -> Origin | None:

@@ -194,10 +194,6 @@ class Setup:
                 )
         return Setup(flags, name, chat, drafter, config, model)
 
-    def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        go_on = getattr(self.flags, "continue_final_message", False)
-        return [self.encode_one(prompt, go_on) for prompt in prompts]
-
     def ids(self, prompt: Any) -> list[int]:
         """Those of a prompt in any of the forms that a tokenizer gives, or else none."""
         given = prompt if isinstance(prompt, Mapping) else {"input_ids": prompt}
@@ -212,7 +208,7 @@ class Setup:
                 return ids[unpadded].long().tolist()
         return []
 
-    def encode_one(self, prompt: Prompt, go_on: bool) -> list[int]:
+    def encode(self, prompt: Prompt, go_on: bool = False) -> list[int]:
         if (closing := getattr(prompt.messages, "closing", None)) and go_on:
             prompt = replace(prompt, messages=prompt.messages + closing, continued=True)
         elif closing:

@@ -94,8 +94,8 @@ def chain(engine: Engine, folder: Path, drafts: int | None, vocabulary: Tensor |
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(CompareFlags, __doc__, argv)
     setup = Setup.of(BenchFlags(device=flags.device, target=flags.target, drafter="lookup"))
-    sets = {name: setup.encode(load_prompts(name)[: flags.limit]) for name in flags.prompts}
-    built_in = setup.encode([Prompt.of(text) for text in PROMPTS])
+    sets = {x: [*map(setup.encode, load_prompts(x)[: flags.limit])] for x in flags.prompts}
+    built_in = [setup.encode(Prompt.of(text)) for text in PROMPTS]
 
     folders = {(name, 0): Path(x) for name, x in zip(NAMES.values(), flags.drafters, strict=False)}
     for seed in () if folders else range(flags.seeds):

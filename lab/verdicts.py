@@ -62,6 +62,12 @@ def _stored(folder: Path) -> Exam | None:
     raise UserError(f"{path} is damaged. Delete it, and the drafter sits the exam again.")
 
 
+def _target_of(runs: list[Path], like: Exam | None) -> str | None:
+    """A published drafter does not say, and is taken to be for the others' target."""
+    origins = (read_origin(run) for run in runs if (run / "config.json").exists())
+    return next((x.target for x in origins if x and not x.moved), like["name"] if like else None)
+
+
 def _sit_now(folder: Path, flags: CommonFlags, target: str | None, count: int) -> Exam:
     """Nothing is written into the folder, which may be the bundled one or the hub's."""
     note(f"{folder} has no exam, and sits it now")
@@ -106,8 +112,7 @@ def compare(
     like = next(filter(None, exams.values()), None)
     count, sat = len(like["answers"]) if like else count, {}
     for run, exam in exams.items():
-        name = target or (like["name"] if like and not (exam or read_origin(run)) else None)
-        sat[run] = exam or _sit_now(run, flags, name, count)
+        sat[run] = exam or _sit_now(run, flags, target or _target_of([run, *exams], like), count)
     base = sat[folders[0][0]]
     for run, exam in sat.items():
         if exam["target"] != base["target"]:

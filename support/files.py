@@ -72,21 +72,14 @@ def open_tensors(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} is damaged ({first_line(error)}). Restore it.") from None
 
 
-def read_notes(file: Any, path: Path) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(notes := json.loads((file.metadata() or {}).get("nanodflash", "{}")), dict):
-            return notes
-    raise UserError(f"{path} is damaged: its notes cannot be read. Restore it, or delete it.")
-
-
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors of a file, and the notes that `tensor_file` put beside them."""
-    with open_tensors(path) as file:
-        notes = read_notes(file, path)
+    with open_tensors(path) as file, suppress(ValueError, RuntimeError, AttributeError, TypeError):
+        notes = json.loads((file.metadata() or {}).get("nanodflash", "{}"))
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    if "crc" in notes and notes.pop("crc") != _checksum(tensors, notes):  # older files have none
-        raise UserError(f"{path} is damaged. Restore it, or delete it.")
-    return tensors, notes
+        if notes.pop("crc", None) in (None, _checksum(tensors, notes)):  # older files have none
+            return tensors, notes
+    raise UserError(f"{path} is damaged. Restore it, or delete it.")
 
 
 def _checksum(tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> int:
@@ -148,7 +141,9 @@ def lock(folder: Path) -> None:
         if sys.platform != "win32":
             os.lockf(file, os.F_TLOCK, 0)
         elif _locked.setdefault(folder.resolve(), file) == file:  # it would refuse us a second time
-            (windows := __import__("msvcrt")).locking(file, windows.LK_NBLCK, 1)
+            import msvcrt
+
+            msvcrt.locking(file, msvcrt.LK_NBLCK, 1)
     except (BlockingIOError, PermissionError):
         fix = "Choose another --out."
         raise UserError(f"another run is using {folder}, or it is read-only. {fix}") from None

@@ -102,7 +102,7 @@ class Runtime:
         if compile and dtype == "bfloat16" and place.type == "cuda" and not native_bfloat16(place):
             raise UserError("this card cannot --compile in bfloat16. Use another --dtype.")
         if compile:
-            _check_compiler(place, os.environ.get("CXX", "g++"))
+            _check_compiler(place)
         dtype = dtype or ("bfloat16" if native_bfloat16(place) else "float32")
         free = place.type == "cpu" and not (threads or compile or "OMP_NUM_THREADS" in os.environ)
         runtime = Runtime(place, getattr(torch, dtype), compile, tuned, any_threads=free)
@@ -170,16 +170,12 @@ class Runtime:
         return f"{name}, {dtype}{how}, torch {torch.__version__}"
 
 
-@functools.cache
-def _check_compiler(device: torch.device, cxx: str) -> None:
-    if device.type == "cuda" and not importlib.util.find_spec("triton"):
+def _check_compiler(device: torch.device) -> None:
+    if (cuda := device.type == "cuda") and not importlib.util.find_spec("triton"):
         raise UserError("--compile needs Triton on a GPU. Install it, or drop the flag.")
-    compilers: tuple[str, ...] = os.environ.get("CC", "gcc"), "clang", "cl"
-    if device.type == "cuda" and not any(map(shutil.which, compilers)):
-        raise UserError("--compile needs a C compiler, for Triton. Install one, or drop the flag.")
-    compilers = (cxx,) if "CXX" in os.environ else (cxx, "clang++", "cl")
-    if device.type == "cpu" and not any(map(shutil.which, compilers)):
-        raise UserError("--compile needs a C++ compiler. Install one, or drop the flag.")
+    kind, name, usual = ("C", "CC", "gcc clang cl") if cuda else ("C++", "CXX", "g++ clang++ cl")
+    if not any(map(shutil.which, os.environ.get(name, usual).split())):
+        raise UserError(f"--compile needs a {kind} compiler. Install one, or drop the flag.")
     # Torch's own choice is under /tmp, which a restart empties.
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder().absolute() / "compiled"))
 

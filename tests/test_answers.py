@@ -169,6 +169,13 @@ def test_of_two_sets_of_weights_the_one_that_is_read_is_named(cli, target):
     assert err.count("model.safetensors is read") == 1
 
 
+def test_a_template_file_with_no_template_is_no_base_model(target):
+    (target / "chat_template.jinja").unlink()
+    write(target / "chat_template.json", {"template": TEMPLATE})
+    with pytest.raises(UserError, match="has no chat_template"):
+        Chat(target)
+
+
 def test_a_model_that_automodel_saved(cli, target):
     bare = {name.removeprefix("model."): x for name, x in weights(target).items()}
     for more in ({}, {"lm_head.weight": bare["embed_tokens.weight"].clone()}):
@@ -178,7 +185,7 @@ def test_a_model_that_automodel_saved(cli, target):
 
 def test_a_piped_chat_obeys_what_a_terminal_does(cli, monkeypatch, target):
     monkeypatch.setattr(
-        sys, "stdin", io.StringIO('One\n/reset\n"""\nTwo\n Six\n"""\n/reset\n"""\nEnd')
+        sys, "stdin", io.StringIO('One\n/reset\n"""\nTwo\n Six\n""" \n/reset\n"""\nEnd')
     )
     done = cli("sample", "--chat", "--json", "--target", target, "--max-new-tokens", 2, "--paper")
     expected = [Chat(target).encode(Prompt.of(text)) for text in ("One", "Two\n Six", "End")]

@@ -130,14 +130,14 @@ def test_the_scored_tokens_stand_for_the_whole_vocabulary():
 
 def trained_on(monkeypatch):
     """Collects each step's texts."""
-    steps, pick = [], Batches.pick
+    steps, collate = [], Batches.collate
 
-    def watched(self, step):
-        chosen, rng = pick(self, step)
-        steps.append({tuple(sample.tokens().tolist()) for sample in chosen})
-        return chosen, rng
+    def watched(self, chosen, rng):
+        if torch.is_grad_enabled():  # or else they are those held out
+            steps.append({tuple(sample.tokens().tolist()) for sample in chosen})
+        return collate(self, chosen, rng)
 
-    monkeypatch.setattr(Batches, "pick", watched)
+    monkeypatch.setattr(Batches, "collate", watched)
     return steps
 
 

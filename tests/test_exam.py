@@ -189,7 +189,7 @@ def test_a_run_remembers_its_code(cli, monkeypatch, git):
         run_git("init", "-q"), run_git("add", "."), run_git("commit", "-qm", "release")
     cli("train", *TINY, "--steps", 1, "--out", "base")
     with monkeypatch.context() as patch:
-        patch.setattr(release, "ROOT", Path("clone"))
+        patch.setattr(release, "ROOT", Path("clone").absolute())
         source = Path("clone/drafter.py").read_text(encoding="utf-8")
         Path("clone/drafter.py").write_text(
             source.replace("key < anchor", "key < anchor - 1"), encoding="utf-8"
@@ -221,7 +221,7 @@ def test_a_run_remembers_its_code(cli, monkeypatch, git):
 @pytest.mark.parametrize("file", ["model.py", "data/generate.py"])
 def test_code_that_writes_other_responses_shares_none(cli, monkeypatch, file):
     cli("train", *TINY, "--steps", 1, "--out", "base")
-    monkeypatch.setattr(release, "ROOT", copy_source(Path("clone")))
+    monkeypatch.setattr(release, "ROOT", copy_source(Path("clone").absolute()))
     with open(Path("clone", file), "a", encoding="utf-8") as source:
         source.write("EDITED = True\n")
     cli("train", *TINY, "--steps", 1, "--out", "mine")

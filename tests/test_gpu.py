@@ -313,7 +313,7 @@ def test_a_missing_triton_or_compiler_gets_one_line(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     for device, named in (("cuda", "Triton"), ("cpu", r"C\+\+ compiler")):
         with pytest.raises(UserError, match=named):
-            runtime._check_compiler(torch.device(device), "no-such-compiler")
+            runtime._check_compiler(torch.device(device))
 
 
 @needs_gcc

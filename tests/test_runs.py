@@ -189,6 +189,7 @@ def test_later_formats_are_refused(cli):
         tensors, notes = files.read_tensors(Path(path))
         files.tensor_file(tensors, notes | {"version": 2})(Path(path))
         assert f"{path} has format version 2" in cli("train", "--resume", ok=False).err
+        files.tensor_file(tensors, notes)(Path(path))
     edit_json(Path("out/dflare/training.json"), version=2)
     assert "training.json has format version 2" in cli("train", "--resume", ok=False).err
 

@@ -19,7 +19,7 @@ from support.flags import TrainFlags
 from support.runtime import Runtime
 from trainer.optimizer import make_optimizer
 from trainer.runs import Budget
-from trainer.setup import data_share, reserve
+from trainer.setup import reserve
 
 FEWEST_TOKENS, FEWEST_STEPS = 20_000, 150  # with less, a new drafter adds nothing to lookup
 _TOO_LITTLE = "that is too little to beat lookup, which needs no training: it takes "
@@ -55,7 +55,7 @@ def forecast(
     ready = 0 if flags.passes else count_samples(read_shards(Path(flags.data, source.key())))
 
     def buys(seconds: float, left: float) -> tuple[int, int]:
-        share = seconds * data_share(flags)
+        share = seconds * budget.data_share
         wanted = flags.samples or max(ready, share / sample)
         samples = min(wanted, ready + 0.7 * left / sample, len(prompts or ()) or math.inf)
         steps = (left - max(0, samples - ready) * sample - reserve(seconds, flags.exam != 0)) / step

@@ -67,7 +67,7 @@ def _write(flags: TrainFlags, source: Source, taps: Sequence[int], budget: Budge
     # The other drafter's taps are stored too, so that it can reuse the data as it is.
     both = {tap for n in PAPER_TAPS.values() for tap in spread_taps(target.config.layers, n)}
     limit, count = flags.feature_gb * 1e9, HELD_OUT if flags.passes else flags.samples
-    seconds = math.inf if count else budget.seconds * setup.data_share(flags)
+    seconds = math.inf if count else budget.seconds * budget.data_share
     stored = sorted({*taps, *both})
     shards = prepare(source, folder, stored, limit, count or math.inf, seconds, deadline)
     if source.world.rank == 0:

@@ -40,6 +40,7 @@ class Budget:
     reserve: float
     began: float  # on the monotonic clock
     had: float = 0.0  # that age, if it is known beforehand
+    data_share: float = 0.0  # of the seconds, for writing the data
 
 
 def go_on(folder: Path) -> str:
@@ -48,10 +49,9 @@ def go_on(folder: Path) -> str:
 
 def read_state(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The notes have the step, and the seconds that the run has had: in all, and in the loop."""
-    try:
+    tensors, notes = dict[str, torch.Tensor](), {"version": VERSION}
+    with contextlib.suppress(UserError):
         tensors, notes = files.read_tensors(path)
-    except UserError:
-        raise UserError(f"{path} is damaged. {go_on(path.parent)}") from None
     files.check_version(notes.get("version"), VERSION, path)
     kinds = {"step": int, "age": int | float, "trained": int | float}
     if not all(isinstance(notes.get(name), kind) for name, kind in kinds.items()):

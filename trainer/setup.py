@@ -131,20 +131,16 @@ def record(flags: TrainFlags, start: Start, world: World) -> None:
 
 
 def budget(flags: TrainFlags, start: Start, began: float) -> Budget:
-    minutes = flags.minutes or (SCRATCH_MINUTES if flags.target == "scratch" else MINUTES)
-    seconds = 60 * minutes if flags.steps is None else math.inf
+    usual, share = (SCRATCH_MINUTES, SCRATCH_DATA_SHARE) if start.text else (MINUTES, DATA_SHARE)
+    seconds = 60 * (flags.minutes or usual) if flags.steps is None else math.inf
     kept = reserve(seconds, flags.exam != 0)
-    return Budget(flags.steps, seconds, kept, began - START_UP, start.age)
+    return Budget(flags.steps, seconds, kept, began - START_UP, start.age, share)
 
 
 def reserve(seconds: float, exam: bool) -> float:
     """What training leaves of a budget, for the exam and the report."""
     report = max(2.0, min(REPORT_SHARE * seconds, 40))
     return min(EXAM_SHARE * seconds, 50) * exam + report + SHUT_DOWN
-
-
-def data_share(flags: TrainFlags) -> float:
-    return SCRATCH_DATA_SHARE if flags.target == "scratch" else DATA_SHARE
 
 
 def pretrain(flags: TrainFlags, start: Start, budget: Budget, runtime: Runtime, fit: Any) -> None:
