@@ -1,26 +1,39 @@
-"""Did a change help? Compares drafters by their exams, or tests the papers' claims one by one.
+"""Did a change help? Trains with and without it, over several seeds, and gives a verdict.
 
-    python ablate.py --compare base mine   # drafters, or folders of seeds; the baseline first
-    python ablate.py                       # every row, on a scratch target
-    python ablate.py --target HuggingFaceTB/SmolLM2-135M-Instruct --rows no-features dflash dflare
+    python ablate.py --idea mine.diff      # a diff; your checkout stays as it is
+    python ablate.py --idea="--layers 2"   # or train.py's flags
+    python ablate.py --compare base mine   # drafters that you have, or folders of their seeds
+    python ablate.py                       # the papers' claims, one by one, on a scratch target
 
-Each row changes one of train.py's flags for a DFlash drafter, at equal data and steps. τ is that of
-the papers' decoding, one greedy chain, on the exam's prompts, which no drafter is trained on.
-Stop it at any time: it goes on where it was.
+τ is that of the papers' decoding, one greedy chain, on the exam's prompts, which no drafter is
+trained on. Stop it at any time: it goes on where it was, and reuses each run that it has.
 """
 
 import json
+import shlex
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields
+from itertools import product, takewhile
 from pathlib import Path
 
 from errors import UserError, harmless, note, run
 from lab import figures
 from lab.tables import verdict_table
-from lab.trials import trained
+from lab.trials import source, trained
 from lab.verdicts import compare, groups_of
 from support import release
-from support.flags import COUNT, CommonFlags, dashed, flag, list_flag, number, parse
+from support.flags import (
+    COUNT,
+    POSITIVE,
+    CommonFlags,
+    TrainFlags,
+    dashed,
+    flag,
+    list_flag,
+    number,
+    parse,
+)
 
 # Each row's flags, and what the papers report: DFlash's τ on MATH-500, but where DFlare is named.
 ROWS = {
@@ -45,56 +58,84 @@ ROWS = {
 
 @dataclass
 class AblateFlags(CommonFlags):
-    target: str = flag("scratch", "a hub name, a folder, or scratch")
+    idea: Sequence[str] = flag(
+        (), "a diff, train.py's flags, or both; may be repeated", action="append", metavar="IDEA"
+    )
+    base: str = flag("", "train.py's flags for the baseline and every idea or row", metavar="FLAGS")
+    target: str | None = flag(None, "(default: train.py's for an idea, and scratch for the rows)")
     rows: Sequence[str] = flag((), "(default: all)", nargs="+", metavar="NAME", choices=tuple(ROWS))
     seeds: int = flag(3, "runs of each row, with seeds from --seed on", COUNT)
     steps: int = flag(200, "for each run", COUNT)
     samples: int = flag(1024, "to prepare", number(int, 2))
+    minutes: float | None = flag(None, "for each run and its data, in place of those two", POSITIVE)
     exam: int = flag(64, "prompts to measure τ on", number(int, 1, 64))
     out: str = flag("out/ablations", "where results are kept", metavar="DIR")
     data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
     json: bool = flag(False, "print JSON lines")
     compare: Sequence[str] = list_flag("in place of the rows, compare these drafters", "FOLDER")
-    plot: str | None = flag(None, "draw the runs' held-out losses", metavar="FILE")
+    plot: str | None = flag(
+        None, "draw acceptance by slot, and the held-out losses", metavar="FILE"
+    )
 
     def shared(self) -> list[str]:
         """The flags that every run gets."""
-        words = [f"--{x}={getattr(self, x)}" for x in ("target", "steps", "samples", "exam")]
+        budget = ("minutes",) if self.minutes else ("steps", "samples", "data")
+        words = [f"--{x}={getattr(self, x)}" for x in (*budget, "exam")]
+        words += [f"--target={self.target or 'scratch'}"] * bool(self.target or not self.idea)
         for option in fields(CommonFlags):
             if option.name != "seed" and (value := getattr(self, option.name)) != option.default:
                 words.append(dashed(option.name) + f"={value}" * (type(value) is not bool))
         return words
 
 
-def grid(flags: AblateFlags) -> dict[str, list[Path]]:
-    """The runs of the rows asked for, after those of dflash, with which each is compared."""
-    if edits := ", ".join(release.edits()):
-        note(f"warning: every row runs your edits to {edits}. To judge those, use --compare.")
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UserError(f"{text}: {error}. Check its quotes.") from None
+
+
+def _rows(flags: AblateFlags) -> dict[str, str]:
+    """Those asked for, after dflash, with which each is compared."""
     less = {"quarter": max(2, flags.samples // 4), "sixteenth": max(2, flags.samples // 16)}
-    groups, seeds = {}, range(flags.seed, flags.seed + flags.seeds)
-    for name in dict.fromkeys(["dflash", *(flags.rows or ROWS)]):
-        own = ROWS[name][0].format_map(less).split()
-        words = [*flags.shared(), "--drafter=dflash", "--head-width=0", *own]
-        groups[name] = [trained(words, seed, flags.out, flags.data) for seed in seeds]
-    return groups
+    names = dict.fromkeys(["dflash", *(flags.rows or ROWS)])
+    return {x: f"--drafter dflash --head-width 0 {ROWS[x][0].format_map(less)}" for x in names}
+
+
+def train_all(flags: AblateFlags) -> list[tuple[str, list[Path]]]:
+    ideas = {"baseline": ""} | {idea: idea for idea in flags.idea} if flags.idea else _rows(flags)
+    if edits := ", ".join(release.edits(*release.sealed())):
+        note(f"warning: every run, the baseline too, has your edits to {edits}")
+    with ExitStack() as copies:
+        recipes, groups = {}, {name: list[Path]() for name in ideas}
+        for name, idea in ideas.items():  # all are checked before any is trained
+            diffs = [*takewhile(lambda word: not word.startswith("-"), words := _words(idea))]
+            words = [*flags.shared(), *_words(flags.base), *words[len(diffs) :]]
+            if not diffs:  # which may bring flags of their own
+                parse(TrainFlags, None, words)
+            recipes[name] = copies.enter_context(source(diffs)), words
+        for seed, name in product(range(flags.seed, flags.seed + flags.seeds), ideas):
+            copy, words = recipes[name]
+            groups[name].append(trained(copy, words, seed, flags.out))
+    return [*groups.items()]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse(AblateFlags, __doc__, argv)
-    if flags.compare and flags.rows:
-        raise UserError("--compare and --rows were both given. Keep one.")
+    if sum(map(bool, (flags.idea, flags.compare, flags.rows))) > 1:
+        raise UserError("--idea, --compare and --rows are three commands. Keep one.")
     if flags.plot:
         figures.check_picture(Path(flags.plot))
-    groups = [x for name in flags.compare for x in groups_of(name)] or [*grid(flags).items()]
-    rows = compare(groups, flags, None if flags.target == "scratch" else flags.target, flags.exam)
-    for row in () if flags.compare else rows:
+    groups = [x for name in flags.compare for x in groups_of(name)] or train_all(flags)
+    rows, grid = compare(groups, flags), not (flags.compare or flags.idea)
+    for row in rows * grid:
         row["paper"] = ROWS[row["drafter"]][1]
     print("\n".join(map(json.dumps, rows)) if flags.json else harmless(verdict_table(rows)))
-    for row in rows[1:] if flags.compare and not flags.json else ():
+    for row in () if grid or flags.json else rows[1:]:
         found = (f"{what} ({values})" for what, values in row["differs"].items())
         print(harmless(f"{row['drafter']} differs in: {'; '.join(found) or 'nothing recorded'}"))
     if flags.plot:
-        figures.draw_curves(dict(groups), Path(flags.plot))
+        figures.draw_verdicts(rows, groups, Path(flags.plot))
 
 
 if __name__ == "__main__":

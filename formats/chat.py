@@ -79,7 +79,8 @@ class Chat:
         }
         self.settings, source = recommended(folder), config.get("chat_template")
         if not source and (path := folder / "chat_template.json").exists():  # a processor's
-            if not (source := read_json(path).get("chat_template")):
+            source = read_json(path).get("chat_template")
+            if not source:
                 raise UserError(f"{path} has no chat_template. Restore it, or delete it.")
         if (path := folder / "chat_template.jinja").exists():
             source = read_text(path)

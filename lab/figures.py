@@ -50,8 +50,8 @@ def read_records(path: Path) -> list[Record]:
         raise UserError(f"{path}: no such file. See --help for what writes it.")
     records = []
     for line in read_text(path).splitlines():
-        with contextlib.suppress(ValueError, RecursionError):
-            records.append(json.loads(line))
+        with contextlib.suppress(ValueError, RecursionError, TypeError):
+            records.append({**json.loads(line)})
     return records
 
 
@@ -154,20 +154,22 @@ def check_picture(path: Path) -> None:
         raise UserError(f"--plot {path} is no picture. Name a .png, .svg or .pdf file.")
 
 
-def draw_curves(groups: dict[str, list[Path]], path: Path) -> None:
-    """For ablate.py --plot: a colour for each drafter, and a line for each of its seeds."""
+def draw_verdicts(rows: list[Record], groups: list[tuple[str, list[Path]]], path: Path) -> None:
+    """For ablate.py --plot. Two losses may be different functions, but acceptance is the same."""
 
-    def curves(axes: Axes) -> None:
-        for colour, (name, runs) in enumerate(groups.items()):
-            for seed, log in enumerate(filter(Path.exists, (folder / LOG for folder in runs))):
-                lines = read_records(log)
+    def both(axes: Axes) -> None:
+        figure = axes.figure
+        figure.clear(), figure.set_size_inches(11, 3.6)
+        left, right = figure.subplots(1, 2)
+        slots(left, [row | {"method": "ours", "set": row["drafter"]} for row in rows])
+        for colour, (_, runs) in enumerate(groups):
+            for lines in map(read_records, filter(Path.exists, (x / LOG for x in runs))):
                 losses = {x["step"]: x["held_out_loss"] for x in lines if "held_out_loss" in x}
-                label = name if losses and not seed else None
-                axes.plot([*losses], [*losses.values()], ".-", color=f"C{colour}", label=label)
-        axes.set(xlabel="step", ylabel="loss")
-        _finish(axes, "Each run's own loss, on held-out samples")
+                right.plot([*losses], [*losses.values()], ".-", color=f"C{colour}")
+        right.set(xlabel="step", ylabel="loss")
+        _finish(right, "Each run's own loss, on held-out samples")
 
-    write_files(path.parent, {path.name: partial(draw, curves)})
+    write_files(path.parent, {path.name: partial(draw, both)})
 
 
 def main(argv: Sequence[str] | None = None) -> None:

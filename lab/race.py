@@ -28,7 +28,7 @@ from formats.configs import kind_of
 from formats.hub import DEFAULT_TARGET
 from formats.locate import Setup
 from lab.tables import markdown, race_table
-from lab.trials import trained
+from lab.trials import source, trained
 from speculative import Draft, Proposer
 from support.flags import COUNT, POSITIVE, BenchFlags, flag, number, parse
 from trainer.runs import LOG
@@ -61,11 +61,11 @@ class CompareFlags:
     )
 
 
-def _trained(flags: CompareFlags, kind: str, budget: str, seed: int) -> Path:
+def _trained(copy: Path, flags: CompareFlags, kind: str, budget: str, seed: int) -> Path:
     words = [f"--drafter={kind}", f"--target={flags.target}", f"--samples={flags.samples}", budget]
     words += [f"--layers={flags.layers}", "--head-width=0"] * (kind != "eagle3")
     words += [f"--device={flags.device}"] * bool(flags.device)
-    return trained(words, seed, flags.out, flags.data)
+    return trained(copy, [*words, f"--data={flags.data}"], seed, flags.out)
 
 
 class _Narrow(Proposer):
@@ -98,10 +98,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     built_in = [setup.encode(Prompt.of(text)) for text in PROMPTS]
 
     folders = {(name, 0): Path(x) for name, x in zip(NAMES.values(), flags.drafters, strict=False)}
-    for seed in () if folders else range(flags.seeds):
-        _trained(flags, "eagle3", "--steps=0", 0)  # writes the data and every tap, on no clock
-        for kind, name in NAMES.items():
-            folders[name, seed] = _trained(flags, kind, f"--minutes={flags.minutes}", seed)
+    minutes = f"--minutes={flags.minutes}"
+    with source() as copy:
+        for seed in () if folders else range(flags.seeds):
+            _trained(copy, flags, "eagle3", "--steps=0", 0)  # writes all the data, on no clock
+            for kind, name in NAMES.items():
+                folders[name, seed] = _trained(copy, flags, kind, minutes, seed)
     if [kind_of(folders[name, 0]) for name in NAMES.values()] != [*NAMES]:
         raise UserError("--drafters takes an EAGLE-3, a DFlash and a DFlare. Give them in order.")
 

@@ -115,13 +115,14 @@ def race_table(rows: _Rows) -> str:
 
 def verdict_table(rows: _Rows) -> str:
     """Those of ablate.py."""
-    table = [["drafter", "seeds", "exam τ (95%)", "against its baseline (95%)", "verdict"]]
+    table = [["drafter", "each seed", "exam τ (95%)", "against its baseline (95%)", "verdict"]]
     for row in rows:
         own = "{:.3f} ({:.3f} to {:.3f})".format(row["tau"], *row["interval"])
         against = ""
         if interval := row.get("difference_interval"):
             against = "{:+.3f} ({:+.3f} to {:+.3f})".format(row["difference"], *interval)
-        table.append([row["drafter"], str(row["seeds"]), own, against, row.get("verdict", "")])
+        each = " ".join(f"{tau:.3f}" for tau in row["taus"])
+        table.append([row["drafter"], each, own, against, row.get("verdict", "")])
     if "paper" in rows[0]:
         for line, paper in zip(table, ["in the papers", *(x["paper"] for x in rows)], strict=True):
             line.append(paper)

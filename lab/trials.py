@@ -1,27 +1,79 @@
-"""Runs of train.py that a comparison needs. Each is made once, and goes on where it was stopped."""
+"""The runs of train.py that a comparison needs. Each is made once, from a copy of the source, and
+goes on where it was stopped."""
 
-import contextlib
 import hashlib
+import os
 import shlex
+import shutil
+import signal
+import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import train
+from errors import UserError, deferred, first_line, note
 from formats.locate import TRIAL
-from support import release
 from support.files import write_files
+from support.release import ROOT, digest
 from trainer.runs import STATE
 
 
-def trained(words: Sequence[str], seed: int, out: str, data: str) -> Path:
+@contextmanager
+def source(diffs: Sequence[str] = ()) -> Iterator[Path]:
+    """A copy of this checkout as it is now, with the diffs applied."""
+    with tempfile.TemporaryDirectory() as place:
+        for path in (*ROOT.glob("*.py"), *{path.parent for path in ROOT.glob("[!.]*/*.py")}):
+            if path.name not in ("tests", "docs"):
+                (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(place, path.name))
+        shutil.copytree(ROOT / "bundled", Path(place, "bundled"))
+        for diff in diffs:
+            before, skipped = _hash(Path(place)), ("tests/*", "docs/*", "*.md")
+            git = ["git", "--git-dir=none", "apply", *(f"--exclude={x}" for x in skipped)]
+            done = subprocess.run([*git, Path(diff).absolute()], cwd=place, capture_output=True)
+            if done.returncode or _hash(Path(place)) == before:
+                cause = done.stderr.decode(errors="replace") or "it changes no code of a run"
+                raise UserError(f"{diff}: {first_line(ValueError(cause))}. Make it with git diff.")
+        yield Path(place)
+
+
+def _hash(copy: Path) -> str:
+    """Of all that decides a run. Comments do not count."""
+    found = hashlib.sha256()
+    for path in sorted(copy.rglob("*.*")):
+        idle = path.relative_to(copy).parts[0] in ("lab", "ablate.py", "bench.py", "sample.py")
+        if path.suffix in (".py", ".txt", ".c", ".h", ".safetensors") and not idle:
+            data = path.read_bytes()
+            with suppress(SyntaxError):  # which the run will report
+                data = digest(data.decode()).encode() if path.suffix == ".py" else data
+            found.update(data)
+    return found.hexdigest()[:16]
+
+
+def trained(copy: Path, words: Sequence[str], seed: int, out: str) -> Path:
     """The run's folder, named after its flags and the code. A finished one has no state."""
-    described = f"{shlex.join(words)}\ncode {release.record()['hash']}\n"
-    folder = Path(out, hashlib.sha256(described.encode()).hexdigest()[:16], str(seed))
-    if (folder / STATE).exists() or not (folder / "config.json").exists():
-        write_files(folder.parent, {TRIAL: described.encode()})
-        more = [f"--seed={seed}", f"--out={folder}", f"--data={data}", "--evaluations=0"]
-        with contextlib.redirect_stdout(sys.stderr):  # its report is progress here
-            train.main([*words, *more, *["--resume"] * folder.exists()])
-        (folder / STATE).unlink()
+    deciding = (word for word in words if not word.startswith(("--threads=", "--data=")))
+    described = f"{shlex.join(deciding)}\ncode {_hash(copy)}\n".encode()
+    folder = Path(out, hashlib.sha256(described).hexdigest()[:16], str(seed))
+    if (folder / "config.json").exists() and not (folder / STATE).exists():
+        return folder
+    write_files(folder.parent, {TRIAL: described})
+    own = f"--data={folder / 'data'}"  # unless it is told to share some, it pays for its own
+    words = [own, *words, f"--seed={seed}", f"--out={folder}", "--evaluations=0"]
+    note(f"train.py {shlex.join(words)}")
+    command = [sys.executable, str(copy / "train.py"), *words, *["--resume"] * folder.exists()]
+    with deferred(signal.SIGINT, signal.SIGTERM, twice=True) as signals:
+        # Its report is progress here. With the checkout's git, its record has only the diff.
+        run = subprocess.Popen(command, stdout=2, env=os.environ | {"GIT_DIR": str(ROOT / ".git")})
+        while run.returncode is None:
+            waited = bool(signals)  # Ctrl-C reaches the run too, and it has had time to save
+            with suppress(subprocess.TimeoutExpired):
+                run.wait(3)
+            if waited:
+                run.terminate()
+    if signals or run.returncode:
+        raise UserError(f"the run in {folder} did not finish. The same command goes on with it.")
+    (folder / STATE).unlink()
+    shutil.rmtree(folder / "data", ignore_errors=True)
     return folder

@@ -10,7 +10,9 @@ import difflib
 import functools
 import hashlib
 import json
+import os
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,6 @@ from support.files import check_version, json_file, read_json
 
 ROOT = Path(__file__).parent.parent
 HASHES, CODE = "support/released.json", "code.json"
-# What the C repeats, and what decides what a run learns.
-_SEALED = "model drafter sampler speculative train data/* trainer/* beyond/* baselines/*"
 # The paths by which older records name these files.
 _MOVED = {f"{x}.py": f"beyond/{x}.py" for x in ("lookup", "extras", "pace", "trees")}
 _MOVED |= {f"{x}.py": f"trainer/{x}.py" for x in ("recipe", "optimizer", "scale", "replay")}
@@ -54,22 +54,33 @@ def _source(path: Path) -> str:
     return path.read_text(encoding="utf-8")
 
 
-def hashes(*files: str) -> dict[str, str]:
-    """Of those of the files that are there; by default, of all that are sealed."""
-    patterns = files or [f"{name}.py" for name in _SEALED.split()]
-    paths = (path for pattern in patterns for path in sorted(ROOT.glob(pattern)))
+def _in_use() -> list[str]:
+    """The files of this checkout that the program has imported."""
+    files = (str(getattr(x, "__dict__", {}).get("__file__")) for x in [*sys.modules.values()])
+    paths = (Path(x).relative_to(ROOT) for x in files if x.startswith(f"{ROOT}{os.sep}"))
+    others = {"site-packages", "dist-packages", "tests", ".venv"}
+    return [p.as_posix() for p in paths if p.suffix == ".py" and not others & {*p.parts}]
+
+
+def hashes(*patterns: str) -> dict[str, str]:
+    paths = sorted({path for pattern in patterns for path in ROOT.glob(pattern)})
     return {p.relative_to(ROOT).as_posix(): digest(_source(p)) for p in paths}
 
 
+def sealed() -> dict[str, str]:
+    return hashes("*.py", *(f"{path.parent.name}/*.py" for path in ROOT.glob("*/__init__.py")))
+
+
 def edits(*files: str) -> dict[str, str]:
-    """The hash of each that is not as released, whether or not git has it."""
+    """The hash of each of these, or else of those in use, that is not as released."""
     released = json.loads((ROOT / HASHES).read_bytes())
-    return {file: found for file, found in hashes(*files).items() if found != released.get(file)}
+    found = hashes(*files or _in_use())
+    return {file: found[file] for file in found if found[file] != released.get(file)}
 
 
-def record() -> dict[str, Any]:
+def record(earlier: dict[str, Any] | None = None) -> dict[str, Any]:
     """What a run remembers of its code. The diff is from the commit that sealed the hashes; if git
-    has none, an edited file is in it whole."""
+    has none, an edited file is in it whole. A resumed run also keeps its `earlier` record."""
 
     def git(*words: str) -> str:
         with contextlib.suppress(OSError):
@@ -78,14 +89,16 @@ def record() -> dict[str, Any]:
         return ""
 
     edited, diff = edits(), list[str]()
-    sealed = git("log", "-1", "--format=%H", "--", HASHES).strip()
+    base = git("log", "-1", "--format=%H", "--", HASHES).strip()
     for file in edited:
-        before = git("show", f"{sealed}:./{file}").splitlines(keepends=True) if sealed else []
+        before = git("show", f"{base}:./{file}").splitlines(keepends=True) if base else []
         after = _source(ROOT / file).splitlines(keepends=True)
         diff += difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")
-    whole = hashlib.sha256(repr(hashes()).encode()).hexdigest()[:16]
-    commit = git("rev-parse", "HEAD").strip() if sealed else None
-    return {"version": 1, "hash": whole, "commit": commit, "edits": edited, "diff": "".join(diff)}
+    whole = hashlib.sha256((ROOT / HASHES).read_bytes() + json_file(edited)).hexdigest()[:16]
+    commit = git("rev-parse", "HEAD").strip() if base else None
+    old, new = earlier or {"edits": {}, "diff": ""}, "".join(diff)
+    both = {"edits": old["edits"] | edited, "diff": old["diff"] + new * (new not in old["diff"])}
+    return {"version": 1, "hash": whole, "commit": commit, **both}
 
 
 def by_todays_paths(edited: dict[str, Any]) -> dict[str, Any]:
@@ -112,4 +125,4 @@ def warn_of_other_code(folder: Path, *files: str) -> None:
 
 
 if __name__ == "__main__":
-    (ROOT / HASHES).write_bytes(json_file(hashes()))
+    (ROOT / HASHES).write_bytes(json_file(sealed()))

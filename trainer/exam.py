@@ -65,20 +65,21 @@ def sit(proposer: Proposer, chat: Chat, count: int | None = None) -> dict[str, A
     except (UserError, OSError):  # what was kept is damaged
         shutil.rmtree(folder, ignore_errors=True)
         shards = prepare(source, folder, (), 0, count)
-    answers, results = [], []
+    answers, results = [], list[list[int]]()
     for sample in [sample for shard in shards for sample in shard.samples][:count]:
         # Training's features are rounded, and would now and then give other drafts than decoding's.
         text, device = sample.tokens(), target.norm.weight.device
         positions, mask = causal(0, len(text), device)
         features = target(text[None].to(device), positions, mask, None, proposer.taps)[1][0]
-        results.append(replay(proposer, text, features, sample.prompt_length))
+        results.append(replay(proposer, text, features, sample.prompt_length).accepted)
         answers.append(zlib.crc32(text.numpy().tobytes()))
     return {
         "version": VERSION,
         "target": hashlib.sha256(source.identity).hexdigest()[:16],
         "answers": answers,
-        "tokens": [sum(result.accepted) for result in results],
-        "rounds": [len(result.accepted) for result in results],
+        "tokens": [*map(sum, results)],
+        "rounds": [*map(len, results)],
+        "kept": [sum(x > k for gains in results for x in gains) for k in range(1, proposer.size)],
     }
 
 
@@ -91,22 +92,34 @@ def estimate(*groups: list[dict[str, Any]]) -> tuple[float, list[float]]:
     """τ and its 95% interval, from the exams of one drafter's seeds. Given two drafters, the
     second's τ minus the first's: they sat the same prompts, so how hard each is cancels out.
 
-    Chance enters twice: other prompts, and other seeds, would have given another mean.
+    Chance enters twice: other prompts, and other seeds, would have given another mean. Two runs of
+    one seed start alike and see the same batches, so that luck partly cancels too.
     """
     scores = [torch.stack([_scores(exam) for exam in group]) for group in groups]  # (seeds, P)
-    means = [x.mean(0) for x in scores]
-    each, P = means[-1] - sum(means[:-1]), len(means[0])
+    each = scores[-1].mean(0) - sum(x.mean(0) for x in scores[:-1])
+    P, counts, seeds = len(each), [*map(len, groups)], [[*map(seed_of, x)] for x in groups]
+    paired = [x for x in {*seeds[0]} - {None} if [s.count(x) for s in seeds] == [1, 1]]
+    share = len(paired) * (len(paired) > 1) / (counts[0] * counts[-1])
+    # Each spread over seeds, with its weight. A side with one seed borrows the other's spread.
+    spreads = [(x, 1 / len(x) - share + counts.count(1)) for x in scores if len(x) > 1]
+    if share:
+        a, b = (x[[s.index(seed) for seed in paired]] for x, s in zip(scores, seeds, strict=True))
+        spreads = [(x, weight) for x, weight in (*spreads, (b - a, share)) if weight > 1e-9]
     by_prompts, by_seeds, shared = float(each.var()) / P if P > 1 else 0.0, 0.0, 0.0
-    for x in scores:
-        if len(x) > 1:
-            by_seeds += float(x.mean(1).var()) / len(x)
-            shared += float((x - x.mean(1, keepdim=True)).var(0).sum()) / max(1, P - 1) / x.numel()
+    for x, weight in spreads:
+        by_seeds += weight * float(x.mean(1).var())
+        shared += weight * float((x - x.mean(1, keepdim=True)).var(0).mean()) / max(1, P - 1)
     variance = by_prompts + max(0.0, by_seeds - shared)  # both hold a seed's luck on a prompt
     # Satterthwaite's degrees of freedom: three seeds say little about their own spread.
-    doubt = by_prompts**2 / max(1, P - 1) + by_seeds**2 / max(1, sum(len(x) - 1 for x in scores))
+    known = max(1, min(sum(counts) - len(counts), sum(len(x) - 1 for x, _ in spreads)))
+    doubt = by_prompts**2 / max(1, P - 1) + by_seeds**2 / known
     freedom = max(1.0, (by_prompts + by_seeds) ** 2 / doubt) if doubt else 1.0
     mean, half = float(each.mean()), _student(freedom) * math.sqrt(variance)
     return mean, [mean - half, mean + half]
+
+
+def seed_of(exam: dict[str, Any]) -> int | None:
+    return exam.get("flags", {}).get("seed")
 
 
 def _scores(exam: dict[str, Any]) -> Tensor:

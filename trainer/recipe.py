@@ -12,9 +12,10 @@ from torch import nn
 from drafter import DrafterConfig, spread_taps
 from errors import UserError, note
 from formats.chat import Chat
+from formats.checkpoint import public_name
 from model import StackConfig, Target, TargetConfig
 from support.files import check_version, json_file, read_json, write_files
-from support.flags import PAPER_TAPS, TrainFlags, dashed
+from support.flags import PAPER_TAPS, TrainFlags, dashed, each
 from trainer.runs import LOG, STATE, go_on
 from trainer.scale import CHUNK_LOGITS
 
@@ -207,3 +208,13 @@ def record_run(flags: TrainFlags, data: dict[str, Any]) -> None:
     kept = {name: value for name, value in asdict(flags).items() if name not in OF_THIS_COMMAND}
     record = {"version": VERSION, "flags": kept, "data": data}
     write_files(Path(flags.out), {RECIPE: json_file(record)})
+
+
+def facts(folder: Path) -> dict[str, Any]:
+    """A run's flags and data, to compare with another's. Of a path, they have only the end."""
+    record = read_record(folder / RECIPE)
+    flags, data = record["flags"], record.get("data") or {}
+    for name in ("target", "init", "data", "text", "prompts"):
+        flags[name] = flags.get(name) and " ".join(map(public_name, each(flags[name])))
+    samples = flags.get("samples") or data.get("samples")
+    return {"flags": flags, "data": f"{data.get('key')}, {samples} samples"}

@@ -19,10 +19,10 @@ from data.store import Sample
 from errors import UserError, command, harmless, note
 from formats.checkpoint import drafter_files, public_name
 from speculative import Proposer
+from support import release
 from support.files import Writer, json_file, write_files
-from support.flags import TrainFlags, each
+from support.flags import TrainFlags
 from support.measure import tau
-from support.release import CODE
 from support.runtime import Runtime
 from trainer import exam, recipe
 from trainer.runs import Budget, Run
@@ -46,7 +46,7 @@ class Student:
     def files(self) -> dict[str, Writer]:
         made_for = Path(self.flags.out), self.start.target, self.source.chat.thinks
         files = drafter_files(self.drafter, self.extras, *made_for, self.start.saved_as)
-        return {CODE: json_file(self.start.code), **files}
+        return {release.CODE: json_file(release.record(self.start.code)), **files}
 
     def as_saved(self, module: Any) -> Any:
         """A copy, rounded as it is in the folder."""
@@ -95,21 +95,14 @@ def begin(
 
 def _examine(student: Student, steps: int) -> dict[str, float]:
     """Writes the exam's result. Returns its figures, for the log."""
-    folder, code = Path(student.flags.out), student.start.code
+    folder, code = Path(student.flags.out), release.record(student.start.code)
     try:
         result = exam.sit(student.chain(), student.source.chat, student.flags.exam)
     except (UserError, OSError) as error:  # the drafter is saved, and the report still holds
         note(f"warning: no exam, because {error}")
         return {}
-    record = recipe.read_record(folder / recipe.RECIPE)
-    samples = record["flags"]["samples"] or record["data"].get("samples")
-    data = f"{record['data']['key']}, {samples} samples"
-    flags = record["flags"]  # an exam may be shared, so of each path it keeps only the end
-    for name in ("target", "init", "data", "text", "prompts"):
-        flags[name] = flags[name] and " ".join(map(public_name, each(flags[name])))
     result |= {"name": public_name(student.start.target), "weights": exam.weights_of(folder)}
-    result |= {"steps": steps, "data": data, "flags": flags}
-    result |= {"code": code["hash"], "edits": code["edits"]}
+    result |= {"steps": steps, **recipe.facts(folder), "code": code["hash"], "edits": code["edits"]}
     write_files(folder, {exam.EXAM: json_file(result)})
     mean, (low, high) = exam.estimate([result])
     print(

@@ -45,7 +45,7 @@ class Start:
     reads_lookup: bool  # whether a new head does: not if it is to take an older head's state
     prompts: list[Prompt] | None = field(repr=False)  # those of --prompts, if they are needed
     text: str | None = field(repr=False)  # for a scratch target
-    code: dict[str, Any] = field(repr=False)  # as it is now: the files may change while it runs
+    code: dict[str, Any] = field(repr=False)  # what a resumed run has recorded of its code
 
 
 def read_start(flags: TrainFlags, world: World) -> tuple[TrainFlags, Start]:
@@ -73,10 +73,13 @@ def read_start(flags: TrainFlags, world: World) -> tuple[TrainFlags, Start]:
         saved_as = read_tensor(read_index(init), "norm.weight").dtype if init else saved_as
     lost = not all(Path(flags.data, data["key"], x).exists() for x in data.get("shards", ()))
     prompts = _read_prompts(flags, lost or not data) if flags.prompts else None
-    age, reads, code = 0.0, True, _code(Path(flags.out))
+    age, reads, code, edits = 0.0, True, {}, release.edits()  # the files may change later
     if (state := Path(flags.out, STATE)).exists():  # which is checked before anything is written
         tensors, notes = read_state(state)
         age, reads = notes["age"], "model.extras.head.gate" in tensors
+        code = release.read_record(state.parent)
+        if code["edits"] != edits | release.edits(*code["edits"]):
+            note(f"warning: the run in {flags.out} had other code so far, and remembers both edits")
     return flags, Start(target, init, saved_as, data, lost, age, reads, prompts, text, code)
 
 
@@ -109,15 +112,6 @@ def _read_prompts(flags: TrainFlags, needed: bool) -> list[Prompt] | None:
     if len(prompts) == 1:
         raise UserError(f"{flags.prompts} has one prompt, and one is held out. Add more.")
     return prompts or None
-
-
-def _code(out: Path) -> dict[str, Any]:
-    now = release.record()
-    if not (out / STATE).exists() or (old := release.read_record(out))["edits"] == now["edits"]:
-        return now
-    note(f"warning: the run in {out} had other code so far, and remembers both edits")
-    diff = old["diff"] + now["diff"] * (now["diff"] not in old["diff"])
-    return now | {"edits": old["edits"] | now["edits"], "diff": diff}
 
 
 def record(flags: TrainFlags, start: Start, world: World) -> None:
