@@ -111,6 +111,8 @@ def train_all(flags: AblateFlags) -> list[tuple[str, list[Path]]]:
         for name, idea in ideas.items():  # all are checked before any is trained
             diffs = [*takewhile(lambda word: not word.startswith("-"), words := _words(idea))]
             words = [*flags.shared(), *_words(flags.base), *words[len(diffs) :]]
+            if own := {"--seed", "--out", "--resume"} & {word.partition("=")[0] for word in words}:
+                raise UserError(f"{min(own)} is chosen for each run. Drop it.")
             if not diffs:  # which may bring flags of their own
                 parse(TrainFlags, None, words)
             recipes[name] = copies.enter_context(source(diffs)), words

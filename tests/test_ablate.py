@@ -1,11 +1,18 @@
 """The ablations: a replay is real decoding, each row is what it says, and the grid resumes."""
 
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import (
     REFERENCE,
+    ROOT,
     TINY,
     forward,
     json_lines,
@@ -16,24 +23,24 @@ from helpers import (
     weights,
 )
 
-import train
+import ablate
 from ablate import ROWS
 from beyond.trees import TreeProposer
 from formats.locate import trained_drafters
 from speculative import Decoder, Proposer
 from support import release
-from support.files import read_json
 from support.measure import measure
 from trainer.exam import replay
-from trainer.runs import Run
 
-FLAGS = ("--target", REFERENCE / "target", "--samples", 4, "--exam", 2, "--steps", 3, "--seeds", 2)
-
-
-@pytest.fixture(autouse=True)
-def short_responses(monkeypatch):
-    main, short = train.main, ["--response-tokens=24", "--length=96", "--batch=2"]
-    monkeypatch.setattr(train, "main", lambda words: main([*short, *words]))
+SHORT = "--response-tokens 24 --length 96 --batch 2"
+FLAGS = ("--target", REFERENCE / "target", "--samples", 4, "--exam", 2, "--steps", 3, "--json")
+FLAGS += (f"--base={SHORT}",)
+DIFF = """--- a/drafter.py
++++ b/drafter.py
+@@ -81,1 +81,2 @@
++    own_block = own_block & (key - S <= query)
+     return before_anchor | own_block
+"""
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -51,12 +58,21 @@ def test_a_replay_has_the_rounds_of_real_decoding(tree, seed):
 
 
 def test_every_row_trains_another_drafter(cli):
-    rows = json_lines(cli("ablate", *FLAGS, "--samples", 12, "--seeds", 1, "--json").out)
-    assert [row["drafter"] for row in rows] == [*ROWS]
-    exams = [read_json(path) for path in Path("out/ablations").glob("*/0/exam.json")]
-    # The tiny target has 6 layers, and so 5 taps at most.
-    assert len(exams) == len(ROWS) == 1 + len({exam["weights"] for exam in exams})
-    assert not trained_drafters()  # which sample.py would take
+    found = set()
+    for index, row in enumerate(ablate._rows(ablate.AblateFlags(samples=12)).values()):
+        cli(
+            "train",
+            *TINY,
+            "--samples=12",
+            "--steps=2",
+            "--exam=0",
+            "--evaluations=0",
+            *row.split(),
+            "--out",
+            index,
+        )
+        found.add(Path(str(index), "model.safetensors").read_bytes())
+    assert len(found) == len(ROWS) - 1  # the tiny target has 6 layers, and so never 9 taps
 
 
 def test_dflares_three_parts_together_are_dflare(cli):
@@ -68,26 +84,59 @@ def test_dflares_three_parts_together_are_dflare(cli):
     assert "Drop --no-decay" in cli("train", "--drafter=eagle3", "--no-decay", ok=False).err
 
 
-def test_a_stopped_grid_goes_on_to_the_same_results(cli, monkeypatch):
-    command, steps = ("ablate", *FLAGS, "--rows", "no-features", "--json"), []
-    whole = cli(*command, "--out", "whole").out
-    assert [(row["drafter"], row["seeds"]) for row in json_lines(whole)] == [
-        ("dflash", 2),
-        ("no-features", 2),
+def test_an_idea_is_judged_aside_and_the_grid_reuses_its_runs(cli):
+    before, flags = (
+        release.sealed(),
+        (*FLAGS, "--seeds", 1, f"--base={SHORT} --drafter dflash --head-width 0"),
+    )
+    Path("mine.diff").write_text(DIFF, encoding="utf-8")
+    base, idea = json_lines(cli("ablate", *flags, "--idea", "mine.diff --lr 0.01").out)
+    assert idea["differs"] == {"--lr": "0.003 against 0.01", "code": "drafter.py"}
+    release._source.cache_clear()
+    assert release.sealed() == before and not trained_drafters()  # which sample.py would take
+    assert len([*Path("out/data").iterdir()]) == 1
+    done = cli("ablate", *FLAGS, "--seeds", 1, "--rows", "no-features")
+    first, second = json_lines(done.out)
+    assert first["taus"] == base["taus"] and done.err.count("train.py") == 1
+    assert second["paper"] == "4.61 (Table 10)" and second["differs"] == {"--taps": "5 against 0"}
+
+
+@pytest.mark.parametrize(
+    "idea, cause",
+    [
+        ("absent.diff", "absent.diff"),
+        ("stale.diff", "stale.diff.*drafter.py"),
+        ("idle.diff", "changes no code"),
     ]
-    record = Run.record
+    + [("--layers many", "--layers"), ("'", "quotes"), ("--seed 1", "--seed")],
+)
+def test_a_wrong_idea_is_named_before_any_run(cli, idea, cause):
+    Path("stale.diff").write_text(DIFF.replace("before_anchor", "gone"), encoding="utf-8")
+    Path("idle.diff").write_text(DIFF.replace("+    own", "+    # own"), encoding="utf-8")
+    err = cli("ablate", *FLAGS, "--idea=--rising", f"--idea={idea}", ok=False).err
+    assert re.search(cause, err) and err.count("\n") == 1 and not Path("out").exists()
 
-    def stopping(self, *figures):
-        steps.append(self.step)
-        self.signals += [15] * (len(steps) == 7)
-        record(self, *figures)
 
-    monkeypatch.setattr(Run, "record", stopping)
-    cli(*command, ok=False)
-    assert cli(*command).out == whole
-    assert steps == [0, 1, 2, 3, 0, 1, 2, 2, 3, *[0, 1, 2, 3] * 2]
-    assert "4.61 (Table 10)" in cli(*command[:-1]).out and len(steps) == 17
-
-    hashes = release.hashes  # after an edit, all is measured again
-    monkeypatch.setattr(release, "hashes", lambda *x: hashes(*x) | ({} if x else {"train.py": ""}))
-    assert "runs your edits to train.py" in cli(*command).err and len(steps) == 17 + 16
+@pytest.mark.skipif(os.name != "posix", reason="needs a process group")
+def test_a_stopped_comparison_goes_on_where_it_was(cli):
+    flags = (*FLAGS, "--steps", 60, "--seeds", 1, "--idea=", "--device", "cpu")
+    command = [sys.executable, ROOT / "ablate.py", *map(str, flags)]
+    with subprocess.Popen(command, start_new_session=True, stderr=subprocess.PIPE) as process:
+        while not [*Path("out").glob("ablations/*/0/config.json")]:
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        os.killpg(process.pid, signal.SIGINT)
+        assert b"The same command goes on with it" in process.stderr.read() and process.wait()
+    _, same = json_lines(cli("ablate", *flags).out)
+    assert same["verdict"] == "the weights are identical"
+    cli(
+        "train",
+        *TINY[:2],
+        "--samples=4",
+        "--steps=60",
+        "--exam=0",
+        "--evaluations=0",
+        *SHORT.split(),
+        "--out=whole",
+    )
+    assert same_tensors(weights("whole"), weights(*Path("out").glob("ablations/*/0")))

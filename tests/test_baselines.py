@@ -31,7 +31,6 @@ from helpers import (
 )
 
 import model
-import train
 from baselines.eagle3 import EagleLoss, eagle_config, new_eagle
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepTree
@@ -338,40 +337,30 @@ def test_bench_runs_transformers_with_the_same_small_model(cli, small):
     assert [(row["identical"], row["tau"] > 1) for row in rows] == [(1, False)] + [(1, True)] * 3
 
 
-def test_the_comparison_goes_on_where_it_was(monkeypatch, capsys):
+def test_the_race(cli, monkeypatch, capsys):
     """Steps stand in for its minutes, so that the test waits for no clock."""
-    runs, main = [], train.main
+    runs = []
 
-    def by_steps(words):
-        runs.append(words)
-        main([*map(str, TINY[4:]), *(w.replace("--minutes=6.0", "--steps=2") for w in words)])
+    def trained(copy, words, seed, out):
+        words = [word.replace("--minutes=6.0", "--steps=2") for word in words]
+        runs.append(Path(out, str(len(runs))))
+        cli("train", *TINY[4:], *words, "--evaluations=0", "--out", runs[-1])
+        return runs[-1]
 
-    monkeypatch.setattr(train, "main", by_steps)
+    monkeypatch.setattr(race, "trained", trained)
     monkeypatch.setattr(race, "LENGTHS", (1, 3))
     Path("p.jsonl").write_text('{"prompt": "Tom has 3 apples."}', encoding="utf-8")
     words = [f"--target={TARGET}", "--samples=8", "--seeds=1", "--prompts=p.jsonl", "--device=cpu"]
-    at_step(monkeypatch, 1, lambda run: len(runs) == 3 and run.signals.append(2))
-    with pytest.raises(SystemExit):
-        race.main(words)
-    race.main([*words, "--max-new-tokens=4", "--json"])
-    assert [w[0].removeprefix("--drafter=") for w in runs] == ["eagle3"] * 2 + ["dflash"] * 2 + [
-        "dflare"
-    ]
-    printed = capsys.readouterr()
-    assert printed.err.count("resuming") == 1
-    rows = json_lines(printed.out)
+    race.main(words := [*words, "--max-new-tokens=4", "--json"])
+    rows = json_lines(capsys.readouterr().out)
     assert [(row["method"], row.get("steps"), row["identical"]) for row in rows[:5]] == [
-        ("plain", None, 1),
-        ("lookup", None, 1),
-        ("EAGLE-3", 2, 1),
-        ("DFlash", 2, 1),
-        ("DFlare", 2, 1),
+        *((name, None, 1) for name in ("plain", "lookup")),
+        *((name, 2, 1) for name in ("EAGLE-3", "DFlash", "DFlare")),
     ]
     assert [row["drafts"] for row in rows[5:]] == [1, 3] * 3
-    folders = [x[6:] for words in (runs[1], *runs[3:]) for x in words if x.startswith("--out=")]
-    race.main([*words, "--max-new-tokens=4", "--json", "--drafters", *folders])
+    race.main([*words, "--drafters", *map(str, runs[1:])])
     again = json_lines(capsys.readouterr().out)
-    assert len(runs) == 5 and [r["tau"] for r in again[2:5]] == [r["tau"] for r in rows[2:5]]
+    assert len(runs) == 4 and [r["tau"] for r in again[2:5]] == [r["tau"] for r in rows[2:5]]
     assert "| DFlare " in race.race_table(rows[:5]) and len(list(Path("out/data").iterdir())) == 1
 
 

@@ -326,6 +326,6 @@ def test_the_hashes_are_the_same_on_every_python(version):
     program = "from __future__ import annotations\nimport ast, functools, hashlib, re, sys\n"
     program += inspect.getsource(release._syntax) + inspect.getsource(release.digest)
     program += "print(*(digest(open(f, encoding='utf-8').read()) for f in sys.argv[1:]))"
-    files = [ROOT / name for name in release.hashes()]
+    files = [ROOT / name for name in release.sealed()]
     found = subprocess.check_output([python, "-c", program, *files], text=True).split()
-    assert found == list(release.hashes().values())
+    assert found == list(release.sealed().values())

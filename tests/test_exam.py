@@ -1,9 +1,12 @@
 """Did it help? The exam, what a run remembers of its code, and the comparison's statistics."""
 
+import itertools
+import os
 import random
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import helpers
@@ -12,6 +15,7 @@ import torch
 from helpers import (
     REFERENCE,
     ROOT,
+    at_step,
     copy_source,
     edit_json,
     json_lines,
@@ -62,7 +66,7 @@ def test_one_verdict_in_twenty_on_equal_drafters_is_wrong(seeds, seed_noise):
         wrong += not low <= 0 <= high
         low, high = exams.estimate(groups[0])[1]
         missed += not low <= truth <= high
-    assert 0.02 < wrong / 600 < 0.08 and 0.02 < missed / 600 < 0.08
+    assert 0.02 < wrong / 600 < 0.08 and 0.01 < missed / 600 < 0.08
 
 
 def test_a_gain_of_five_percent_is_found_with_three_seeds():
@@ -139,14 +143,20 @@ def test_the_comparison(cli, folder, longer):
     assert barely["seeds"] == 2 and barely["tau"] < 1.2 and "difference" not in barely
     assert good["difference"] == pytest.approx(good["tau"] - barely["tau"])
     assert good["verdict"] == "better" and 0 < good["difference_interval"][0] < good["difference"]
-    assert "sits it now" in err and "not counted" in err and before == sorted(folder.rglob("*"))
+    assert "sits it now" in err and before == sorted(folder.rglob("*"))
 
     (_, again, blind), err = compared(cli, "barely/0", "again", "blind")
     assert (again["difference"], again["difference_interval"], again["differs"]) == (0, [0, 0], {})
+    assert (again["verdict"], blind["verdict"]) == (
+        "the weights are identical",
+        "one seed cannot tell",
+    )
+    assert len(barely["taus"]) == 2 and sum(barely["taus"]) / 2 == pytest.approx(barely["tau"])
+    assert 1 + sum(good["accepted_by_slot"]) == pytest.approx(good["tau"])
     assert blind["differs"] == {"--taps": "9 against 0", "steps": "1 against 2"}
     assert err.count("unequal steps") == 1 and "sits" not in err
     out = cli("ablate", "--compare", "barely", "again", "--plot", "curves.png").out
-    assert "no clear difference" in out and Path("curves.png").stat().st_size > 5000
+    assert "weights are identical" in out and Path("curves.png").stat().st_size > 5000
 
     shutil.copy("blind/exam.json", "again")  # of other weights
     assert "sits it now" in compared(cli, "barely", "again")[1]
@@ -156,11 +166,16 @@ def test_the_comparison(cli, folder, longer):
         (dict.fromkeys(("answers", "tokens", "rounds"), [1]), "another exam"),
         ({"tokens": [1]}, "damaged"),
         ({"version": 2}, "Upgrade"),
+        ({"version": None}, "damaged. Delete it, and the drafter sits the exam again"),
+        ({"rounds": [0] * 4}, "damaged"),
+        ({"rounds": [99] * 4}, "damaged"),
     ):
         shutil.copy("barely/1/exam.json", "saved")
         edit_json(Path("barely/1/exam.json"), **changes)
         assert cause in cli("ablate", "--compare", "blind", "barely", ok=False).err
         shutil.copy("saved", "barely/1/exam.json")
+    os.truncate("barely/1/exam.json", 40)
+    assert "damaged. Delete it" in cli("ablate", "--compare", "blind", "barely", ok=False).err
     assert "holds no drafter" in cli("ablate", "--compare", "barely", "cache", ok=False).err
 
 
@@ -178,44 +193,121 @@ def test_a_drafter_without_features_reads_the_embeddings(cli):
 
 
 @pytest.mark.parametrize("git", ["committed", "uncommitted", "absent"])
-def test_a_run_remembers_its_code(cli, monkeypatch, git):
+def test_a_run_remembers_its_code(cli, git):
     def run_git(*words):
-        return subprocess.check_output(
-            ["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], cwd="clone", text=True
-        )
+        command = ["git", "-c", "user.name=a", "-c", "user.email=a@b", *words]
+        return subprocess.check_output(command, cwd="clone", text=True)
 
     copy_source(Path("clone"))
     if git != "absent":
         run_git("init", "-q"), run_git("add", "."), run_git("commit", "-qm", "release")
     cli("train", *TINY, "--steps", 1, "--out", "base")
-    with monkeypatch.context() as patch:
-        patch.setattr(release, "ROOT", Path("clone").absolute())
-        source = Path("clone/drafter.py").read_text(encoding="utf-8")
-        Path("clone/drafter.py").write_text(
-            source.replace("key < anchor", "key < anchor - 1"), encoding="utf-8"
-        )
-        if git == "committed":
-            run_git("commit", "-qam", "mine")
-        cli("train", *TINY, "--steps", 1, "--out", "mine")
-        assert "warning" not in cli("sample", "--drafter", "mine", *SHORT).err
-        assert "another drafter.py" in cli("sample", "--drafter", "base", *SHORT).err
-        assert "checkout's edits to drafter.py" in compared(cli, "base", REFERENCE / "dflash")[1]
+    source = Path("clone/drafter.py").read_text(encoding="utf-8")
+    late = "from my_mask import GAP\n\n    before_anchor = key < anchor - GAP"
+    Path("clone/drafter.py").write_text(
+        source.replace("before_anchor = key < anchor", late), encoding="utf-8"
+    )
+    for name in ("my_mask", "unused"):
+        Path(f"clone/{name}.py").write_text("GAP = 1\n", encoding="utf-8")
+    if git == "committed":
+        run_git("add", "."), run_git("commit", "-qm", "mine")
+    words = [*map(str, TINY), "--steps=1", "--out=mine", "--device=cpu", "--evaluations=0"]
+    subprocess.run([sys.executable, "clone/train.py", *words], check=True)
     base, mine = (read_json(Path(name, "code.json")) for name in ("base", "mine"))
-    assert (
-        base["edits"] == {} and [*mine["edits"]] == ["drafter.py"] and base["hash"] != mine["hash"]
-    )
+    assert base["edits"] == {} and [*mine["edits"]] == ["drafter.py", "my_mask.py"]
+    assert base["hash"] != mine["hash"]
     assert mine["commit"] == (None if git == "absent" else run_git("rev-parse", "HEAD").strip())
-    added = re.findall(r"(?m)^\+ .*", mine["diff"])
-    assert "+    before_anchor = key < anchor - 1" in added and (len(added) == 1) == (
-        git != "absent"
-    )
+    added = re.findall(r"(?m)^\+(?!\+).+", mine["diff"])
+    assert "+GAP = 1" in added and (len(added) == 3) == (git != "absent")
     assert "mine/code.json has its diff" in cli("sample", "--drafter", "mine", *SHORT).err
-    assert compared(cli, "base", "mine")[0][1]["differs"] == {"code": "drafter.py"}
     assert "other code" in cli("train", "--resume", "--out", "mine", "--steps", 2).err
     assert read_json(Path("mine/code.json"))["diff"] == mine["diff"]
     assert read_json(Path("mine/exam.json"))["edits"] == mine["edits"]
+    assert compared(cli, "base", "mine")[0][1]["differs"]["code"] == "drafter.py, my_mask.py"
     edit_json(Path("base/code.json"), hash="of an older release")
     assert "warning" not in cli("sample", "--drafter", "base", *SHORT).err
+
+
+def test_copies_and_unfinished_runs_are_no_seeds(cli, monkeypatch):
+    quick = ("train", *TINY, "--evaluations", 0, "--steps", 3)
+    for name, seed in (("a/0", 0), ("b/2", 2)):
+        cli(*quick, "--seed", seed, "--out", name)
+        shutil.copytree(name, f"{name}-again"), shutil.copytree(name, f"{name}-once-more")
+    with monkeypatch.context() as patch:
+        at_step(patch, 1, lambda run: run.signals.append(2))
+        cli(*quick, "--seed", 5, "--out", "b/stopped", ok=False)
+    (a, b), err = compared(cli, "a", "b")
+    assert (a["seeds"], b["seeds"], b["verdict"]) == (1, 1, "one seed cannot tell")
+    assert "counts once" in err and "b/stopped is unfinished" in err
+    assert "b/stopped is unfinished" in cli("ablate", "--compare", "a", "b/stopped", ok=False).err
+    cli("train", "--resume", "--out", "b/stopped")
+    with open("a/0/log.jsonl", "a", encoding="utf-8") as log:
+        log.write('{"step": 4, "held_o')
+    done = cli("ablate", "--json", "--compare", "a", "b", "--plot", "p.png")
+    assert json_lines(done.out)[1]["seeds"] == 2 and Path("p.png").exists()
+
+
+def test_a_run_with_no_exam_and_an_edit_that_did_not_run(cli):
+    quick = ("train", *TINY, "--evaluations", 0, "--steps", 2)
+    (
+        cli(*quick, "--out", "base"),
+        cli(*quick, "--exam", 0, "--lr", 0.01, "--steps", 3, "--out", "other"),
+    )
+    assert compared(cli, "base", "other")[0][1]["differs"] == {
+        "--lr": "0.003 against 0.01",
+        "steps": "2 against 3",
+    }
+    edit_json(shutil.copytree("base", Path("edited")) / "exam.json", edits={"train.py": "0"})
+    verdict = compared(cli, "base", "edited")[0][1]["verdict"]
+    assert verdict == "the weights are identical, so the edit did not run"
+
+
+def test_six_seeds_of_one_recipe_differ_in_no_way(cli, monkeypatch):
+    monkeypatch.setattr(exams, "TOKENS", 24)
+    for seed in range(6):
+        flags = (
+            "--samples",
+            16,
+            "--steps",
+            45,
+            "--exam",
+            16,
+            "--layers",
+            1,
+            "--block",
+            4,
+            "--head-width",
+            0,
+        )
+        cli("train", *TINY, *flags, "--evaluations", 0, "--seed", seed, "--out", f"all/{seed}")
+    rows = []
+    for others in itertools.combinations(range(1, 6), 2):
+        for seed in range(6):
+            shutil.copytree(f"all/{seed}", f"{others}/{seed in (0, *others)}/{seed}")
+        rows.append(compared(cli, f"{others}/True", f"{others}/False")[0][1])
+    assert len({row["difference"] for row in rows}) == 10 and rows[0]["tau"] > 1.1
+    assert sum(row["verdict"] != "no clear difference" for row in rows) <= 1
+
+
+@pytest.mark.parametrize(
+    "seeds", [((0, 1, 2), (0, 1, 2)), ((0, 1, 2), (1, 2, 3, 4)), ((0, 1, 2), (7,))]
+)
+def test_shared_seeds_are_paired(seeds):
+    """A seed's luck is the same on both sides, but for a little."""
+    wrong = found = 0
+    for _ in range(400):
+        hardness, luck = 0.2 * torch.randn(64), 0.05 * torch.randn(8)
+
+        def side(which, mean, hardness=hardness, luck=luck):
+            return [
+                simulated(mean, 1, hardness + luck[s], 0.01)[0] | {"flags": {"seed": s}}
+                for s in which
+            ]
+
+        low, high = exams.estimate(base := side(seeds[0], 1.7), side(seeds[1], 1.7))[1]
+        wrong += not low <= 0 <= high
+        found += exams.estimate(base, side(seeds[1], 1.7 * 1.05))[1][0] > 0
+    assert wrong / 400 < 0.1 and (found / 400 > 0.6) == (seeds[0] == seeds[1])
 
 
 @pytest.mark.parametrize("file", ["model.py", "data/generate.py"])
@@ -234,7 +326,7 @@ def test_one_prompt_gives_no_verdict(cli):
 
 
 def test_the_released_hashes_are_those_of_todays_files():
-    assert release.edits() == {}
+    assert release.edits(*release.sealed()) == {}
 
 
 def test_no_hidden_rule_decides_how_an_added_module_learns(cli, monkeypatch):

@@ -5,6 +5,7 @@ are kept in the cache folder. They and their features are all that a verifying p
 a drafter's rounds are played back for its own cost alone.
 """
 
+import functools
 import hashlib
 import math
 import shutil
@@ -109,12 +110,10 @@ def estimate(*groups: list[dict[str, Any]]) -> tuple[float, list[float]]:
     for x, weight in spreads:
         by_seeds += weight * float(x.mean(1).var())
         shared += weight * float((x - x.mean(1, keepdim=True)).var(0).mean()) / max(1, P - 1)
-    variance = by_prompts + max(0.0, by_seeds - shared)  # both hold a seed's luck on a prompt
-    # Satterthwaite's degrees of freedom: three seeds say little about their own spread.
+    # Both hold a seed's luck on a prompt. And three seeds say little about their own spread.
     known = max(1, min(sum(counts) - len(counts), sum(len(x) - 1 for x, _ in spreads)))
-    doubt = by_prompts**2 / max(1, P - 1) + by_seeds**2 / known
-    freedom = max(1.0, (by_prompts + by_seeds) ** 2 / doubt) if doubt else 1.0
-    mean, half = float(each.mean()), _student(freedom) * math.sqrt(variance)
+    parts = (by_prompts, max(1, P - 1)), (max(0.0, by_seeds - shared), known)
+    mean, half = float(each.mean()), math.hypot(*(_student(n) * x**0.5 for x, n in parts))
     return mean, [mean - half, mean + half]
 
 
@@ -129,7 +128,8 @@ def _scores(exam: dict[str, Any]) -> Tensor:
     return (tau + (tokens - tau * rounds) / rounds.mean()).nan_to_num(1)
 
 
-def _student(freedom: float) -> float:
+@functools.cache
+def _student(freedom: int) -> float:
     """The |t| that is passed one time in twenty. With t = √ν tan θ, θ's density is cos^(ν-1)."""
     angles = torch.linspace(0, math.pi / 2, 8001, dtype=torch.float64)
     mass = (angles.cos() ** (freedom - 1)).cumsum(0)
