@@ -10,12 +10,13 @@ trained on. Stop it at any time: it goes on where it was, and reuses each run th
 """
 
 import json
-import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from itertools import product, takewhile
 from pathlib import Path
+from shlex import join, split
+from typing import Any
 
 from errors import UserError, harmless, note, run
 from lab import figures
@@ -58,10 +59,8 @@ ROWS = {
 
 @dataclass
 class AblateFlags(CommonFlags):
-    idea: Sequence[str] = flag(
-        (), "a diff, train.py's flags, or both; may be repeated", action="append", metavar="IDEA"
-    )
-    base: str = flag("", "train.py's flags for the baseline and every idea or row", metavar="FLAGS")
+    idea: Any = flag((), "a diff, train.py's flags, or both; repeatable", split, action="append")
+    base: Any = flag((), "train.py's flags for the baseline and every idea or row", split)
     target: str | None = flag(None, "(default: train.py's for an idea, and scratch for the rows)")
     rows: Sequence[str] = flag((), "(default: all)", nargs="+", metavar="NAME", choices=tuple(ROWS))
     seeds: int = flag(3, "runs of each row, with seeds from --seed on", COUNT)
@@ -73,9 +72,7 @@ class AblateFlags(CommonFlags):
     data: str = flag("out/data", "where prepared data is kept", metavar="DIR")
     json: bool = flag(False, "print JSON lines")
     compare: Sequence[str] = list_flag("in place of the rows, compare these drafters", "FOLDER")
-    plot: str | None = flag(
-        None, "draw acceptance by slot, and the held-out losses", metavar="FILE"
-    )
+    plot: str | None = flag(None, "draw acceptance by slot, and held-out loss", metavar="FILE")
 
     def shared(self) -> list[str]:
         """The flags that every run gets."""
@@ -88,29 +85,25 @@ class AblateFlags(CommonFlags):
         return words
 
 
-def _words(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise UserError(f"{text}: {error}. Check its quotes.") from None
-
-
-def _rows(flags: AblateFlags) -> dict[str, str]:
+def _rows(flags: AblateFlags) -> dict[str, list[str]]:
     """Those asked for, after dflash, with which each is compared."""
     less = {"quarter": max(2, flags.samples // 4), "sixteenth": max(2, flags.samples // 16)}
     names = dict.fromkeys(["dflash", *(flags.rows or ROWS)])
-    return {x: f"--drafter dflash --head-width 0 {ROWS[x][0].format_map(less)}" for x in names}
+    shared = "--drafter dflash --head-width 0"
+    return {name: split(f"{shared} {ROWS[name][0].format_map(less)}") for name in names}
 
 
 def train_all(flags: AblateFlags) -> list[tuple[str, list[Path]]]:
-    ideas = {"baseline": ""} | {idea: idea for idea in flags.idea} if flags.idea else _rows(flags)
+    ideas = (
+        {"baseline": []} | {join(idea): idea for idea in flags.idea} if flags.idea else _rows(flags)
+    )
     if edits := ", ".join(release.edits(*release.sealed())):
         note(f"warning: every run, the baseline too, has your edits to {edits}")
     with ExitStack() as copies:
         recipes, groups = {}, {name: list[Path]() for name in ideas}
         for name, idea in ideas.items():  # all are checked before any is trained
-            diffs = [*takewhile(lambda word: not word.startswith("-"), words := _words(idea))]
-            words = [*flags.shared(), *_words(flags.base), *words[len(diffs) :]]
+            diffs = [*takewhile(lambda word: not word.startswith("-"), idea)]
+            words = [*flags.shared(), *flags.base, *idea[len(diffs) :]]
             if own := {"--seed", "--out", "--resume"} & {word.partition("=")[0] for word in words}:
                 raise UserError(f"{min(own)} is chosen for each run. Drop it.")
             if not diffs:  # which may bring flags of their own

@@ -63,6 +63,7 @@ def self_prompted(
         tokens, closing, most = encode(before + opening), encode(after), PROMPT_TOKENS
     else:
         tokens, closing, most = chat.tokenizer.prefix + encode("\n"), [], BASE_PROMPT_TOKENS
+    tokens = tokens or encode("\n")  # there has to be a token to go on from
     chat.check([*tokens, *closing], "the chat template")
     limit = len(tokens) + max(1, min(most, (length - len(tokens) - len(closing)) // 2))
     room = length - limit - len(closing)
@@ -121,9 +122,8 @@ def write_rows(
 
     live = list(range(len(rows)))  # which row stands in each place of the batch
     while live:
-        tokens, positions = torch.tensor(
-            [[[rows[i].tokens[read[i]]], [read[i]]] for i in live], device=device
-        ).unbind(1)
+        unread = [[[rows[i].tokens[read[i]]], [read[i]]] for i in live]
+        tokens, positions = torch.tensor(unread, device=device).unbind(1)
         mask, new = visible[live, None, : column + 1], keys[column : column + 1]
         hidden, tapped = target(tokens, positions, mask, cache, taps, new)
         features[live, positions[:, 0]], column = tapped[:, 0].bfloat16(), column + 1

@@ -28,7 +28,7 @@ _PASSAGES, _SYSTEM, _LISTS = ("input", "context"), ("system", "system_prompt"), 
 
 
 class NoPrompt(UserError):
-    """A row in which the user says nothing."""
+    """A row that gives no prompt, and which training can do without."""
 
 
 class _Folded(dict[str, Any]):
@@ -201,7 +201,7 @@ def to_prompt(row: Any, where: str, key: str | None = None) -> Prompt:
     else:
         messages = to_messages(row, where)
     if sum(len(message["content"] or "") for message in messages) > MAX_PROMPT:
-        raise UserError(f"{where}: over the limit of {MAX_PROMPT:,} characters. Shorten it.")
+        raise NoPrompt(f"{where}: over the limit of {MAX_PROMPT:,} characters. Shorten it.")
     if any(re.search("[\ud800-\udfff]", message["content"] or "") for message in messages):
         raise UserError(f"{where} is not valid Unicode. Give it as UTF-8.")
     return Prompt(messages, where, tools)
@@ -258,7 +258,7 @@ def to_messages(value: Any, where: str) -> Messages:
             content = ""
         spoken = isinstance(content, str) or (content is None and calls)
         if not (role and spoken):
-            raise UserError(
+            raise NoPrompt(
                 f"{where}: each message needs text, and the role system, user, assistant or tool."
             )
         messages.append({"role": role, "content": content, **more})

@@ -81,10 +81,8 @@ def with_base(folder: Path) -> Path:
         fix = "Point base_model_name_or_path at the unquantised model's folder or hub name, or "
         merged = "if the weights beside it include the adapter, move adapter_config.json away."
         fix += merged if beside else "merge the two with PEFT."
-        cause = str(error).split(". ")[0]
-        raise UserError(
-            f"{config.path}: its base, {name}, cannot be loaded ({cause}). {fix}"
-        ) from None
+        cause = f"its base, {name}, cannot be loaded ({str(error).split('. ')[0]})"
+        raise UserError(f"{config.path}: {cause}. {fix}") from None
     files: dict[str, Path] = {}
     for place in (base, folder):
         paths = *place.iterdir(), *place.glob("additional_chat_templates/*.jinja")

@@ -7,19 +7,20 @@ import re
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 from errors import UserError, first_line, note, note_once
-from formats.generation import recommended
+from formats.configs import recommended
 from formats.tokenizer import any_of, any_tokenizer, tokenizer_config
 from model import TargetConfig
 from support.files import read_json, read_text
 
 Messages = list[dict[str, Any]]
+_OF_A_PROCESSOR = "chat_template.json", "processor_config.json"
 
 
 @dataclass(frozen=True)
@@ -67,21 +68,20 @@ class Chat:
         self, folder: Path, system: str | None = None, thinking: bool = False, raw: bool = False
     ) -> None:
         self.folder, self.system, self.thinking, self.raw = folder, system, thinking, raw
+        self.opening = [{"role": "system", "content": system}] * (system is not None)
         self.tokenizer = any_tokenizer(folder)
         self.find_special = any_of(self.tokenizer.special)
-        config = tokenizer_config(folder)
+        extra = (config := tokenizer_config(folder)).get("extra_special_tokens")
         path = folder / "config.json"
         self.rows = read_json(path).get("vocab_size") if path.exists() else None  # of the embedding
         self.names = {  # bos_token, eos_token and so on, which templates use
             key: value.get("content") if isinstance(value, dict) else value
-            for key, value in config.items()
+            for key, value in (*config.items(), *(extra.items() if type(extra) is dict else ()))
             if key.endswith("_token") and value is not None
         }
         self.settings, source = recommended(folder), config.get("chat_template")
-        if not source and (path := folder / "chat_template.json").exists():  # a processor's
-            source = read_json(path).get("chat_template")
-            if not source:
-                raise UserError(f"{path} has no chat_template. Restore it, or delete it.")
+        for path in filter(Path.exists, (folder / x for x in _OF_A_PROCESSOR)):
+            source = source or read_json(path).get("chat_template")
         if (path := folder / "chat_template.jinja").exists():
             source = read_text(path)
         named = {}
@@ -90,6 +90,8 @@ class Chat:
             source = named.get("default")
         if (path := folder / "additional_chat_templates/tool_use.jinja").exists():
             named["tool_use"] = read_text(path)
+        if not (source or raw) and (named or any(folder.glob("*chat_template*"))):
+            raise UserError(f"{folder} has no default chat_template. Restore it, or use --raw.")
         self.tool_source = None if raw else named.get("tool_use", source)
         self.source = None if raw else source
         if system is not None and not self.source:
@@ -116,29 +118,36 @@ class Chat:
             raise UserError(
                 f"{folder}: the chat template is broken ({first_line(error)}). Restore it."
             ) from None
+        for self.in_parts in (False, True, False):  # noqa: B020
+            if "\ue001" in self.trial():  # a processor's may read only a list of parts
+                break
+        # Whether the template puts in the space with which the model itself begins an answer.
+        self.spaced = " \ue000" in self.trial("\ue000") and not self.trial().endswith(" ")
 
-    def trial(self, *answer: str, **options: Any) -> str:
-        """A question, and perhaps an answer, as the template has them. If there is none, or it
+    def filled(self, template: Any, messages: Messages, **options: Any) -> str:
+        if self.in_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        usual = {"tools": None, "documents": None, "enable_thinking": self.thinking, **self.names}
+        return template.render(usual | options, messages=messages)
+
+    def trial(self, *turns: str, **options: Any) -> str:
+        """A question, and perhaps more turns, as the template has them. If there is none, or it
         fails, this is empty, and `render` will tell what is wrong."""
-        said = Prompt.of("x").messages + [{"role": "assistant", "content": x} for x in answer]
-        given = {"messages": said, "add_generation_prompt": not answer, **self.names, **options}
+        roles, texts = ("user", "assistant", "user"), ("\ue001", *turns)
+        options["add_generation_prompt"] = not turns
+        said = [{"role": roles[i], "content": text} for i, text in enumerate(texts)]
         with contextlib.suppress(Exception):
-            return cast(Template, self.template).render({"enable_thinking": self.thinking} | given)
+            return self.filled(self.template, self.opening + said, **options)
         return ""
 
     def ending(self, config: TargetConfig) -> TargetConfig:
         """The token with which the template closes an answer stops one, if nothing else says so."""
-        after = self.trial("\ue000").partition("\ue000")[2].lstrip()
-        found = self.tokenizer.find_added.match(after)
+        last, inner = (self.trial("\ue000", *x).partition("\ue000")[2].lstrip() for x in ("", "x"))
+        found = self.tokenizer.find_added.match(last or inner)
         if not found or (end := self.tokenizer.added[found[0]]) in config.stop_ids:
             return config
         note(f"the template ends a turn with {found[0]}, so that is a stop token too")
         return replace(config, stop_ids=(*config.stop_ids, end))
-
-    @functools.cached_property
-    def spaced(self) -> bool:
-        """Whether the template puts in the space with which the model itself begins an answer."""
-        return " \ue000" in self.trial("\ue000") and not self.trial().endswith(" ")
 
     @functools.cached_property
     def thinks(self) -> bool:
@@ -156,8 +165,7 @@ class Chat:
     def render(self, prompt: Prompt) -> tuple[str, str]:
         """The prompt as text, and the character that shields special tokens typed into it."""
         messages = prompt.messages
-        if self.system is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.system}, *messages]
+        messages = messages if messages[0]["role"] == "system" else self.opening + messages
         used = set(json.dumps([messages, prompt.tools], ensure_ascii=False, default=str))
         if any("\ud800" <= character <= "\udfff" for character in used):
             raise UserError(f"{prompt.source} is not valid Unicode. Give it as UTF-8.")
@@ -192,9 +200,8 @@ class Chat:
         if prompt.continued:
             messages[-1]["content"] = f"{messages[-1]['content'] or ''}{end} "
         try:
-            options = {"add_generation_prompt": not prompt.continued, "tools": tools}
-            given = {"messages": messages, "documents": None, "enable_thinking": self.thinking}
-            text = template.render(**given, **options, **self.names)
+            opens = not prompt.continued
+            text = self.filled(template, messages, add_generation_prompt=opens, tools=tools)
             if prompt.continued:
                 text, _, after = text.rpartition(end)
                 text = text if after.startswith(" ") else text.rstrip()

@@ -49,11 +49,6 @@ def lasting_name(name: str) -> str:
     return str(path.resolve()) if path.is_dir() else name
 
 
-def public_name(name: str) -> str:
-    """For a file that is shared: a path would tell who the user is."""
-    return Path(name).resolve().name if Path(name).exists() or name[:1] in "/~." else name
-
-
 def read_origin(folder: Path) -> Origin | None:
     eagle = kind_of(folder) == "eagle3"
     config = Config(folder / "config.json") if eagle else configs.drafter_values(folder)
@@ -126,16 +121,11 @@ def check_fit(name: object, drafter: DrafterConfig, target: TargetConfig) -> Non
     resized = resized and not isinstance(drafter, PublishedConfig)
     rows = drafter.vocab_size if resized else target.vocab_size
     depth = drafter.target_layers or max(target.layers, max(drafter.taps) + 2)
-    for what, wanted, found in (
-        ("width", drafter.width, target.width),
-        ("depth", depth, target.layers),
-        ("vocabulary size", drafter.vocab_size, rows),
-    ):
-        if wanted != found:
-            raise UserError(
-                f"{name} drafts for a target of {what} {wanted}, but this one's is {found}. "
-                "Pass the --target that it was trained for."
-            )
+    sizes = {"width": (drafter.width, target.width), "depth": (depth, target.layers)}
+    for what, (own, found) in (sizes | {"vocabulary size": (drafter.vocab_size, rows)}).items():
+        if own != found:
+            cause = f"{name} drafts for a target of {what} {own}, but this one's is {found}"
+            raise UserError(f"{cause}. Pass the --target that it was trained for.")
 
 
 def fitted_config(folder: Path, target: TargetConfig) -> Any:

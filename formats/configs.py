@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from drafter import DFLARE, DFLASH, DrafterConfig
 from errors import UserError
-from formats.generation import with_stops
 from formats.rope import Llama3Scaling, UntruncatedYarn, YarnScaling
+from formats.stops import with_stops
 from formats.weights import read_index
 from model import StackConfig, TargetConfig
 from support.files import read_json
@@ -76,6 +76,14 @@ _PUBLISHED += " draft_vocab_size attention_mode enable_confidence_head confidenc
 _PUBLISHED += " confidence_head_with_markov"
 _SPECULATORS = "speculators_config speculators_model_type transformer_layer_config"
 _SPECULATORS += " aux_hidden_state_layer_ids sliding_window_non_causal"
+
+# Settings for generating.
+_SAMPLING = "temperature|top_[kph]|min_p|typical_p|.*_cutoff"  # idle without do_sample
+_NO_TEXT = "_.*|(bos|eos|pad|decoder_start)_token_id|transformers_version|do_sample|max_length"
+_NO_TEXT += "|(output|return)_.*|.*(cache|assistant|compile|prompt_lookup).*"
+# In config.json, these stand among the network's own keys.
+_OF_GENERATING = f"{_SAMPLING}|do_sample|.*penalty.*|.*ngram_size|.*suppress_tokens|stop_strings"
+_OF_GENERATING += "|.*_words_ids|num_beams|min_length|m.._new_tokens|forced_.*|sequence_bias"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -223,6 +231,20 @@ def read_stack(config: Config, default_head_dim: int | None) -> dict[str, Any]:
         "rope_theta": theta,  # the earliest Llama configs have none, and mean 10,000
         "rope_scaling": scaling,
     }
+
+
+def recommended(folder: Path) -> dict[str, Any]:
+    """Each setting with which transformers would not write the plain greedy text."""
+    own, config = folder / "generation_config.json", folder / "config.json"
+    values = read_json(own) if own.exists() else read_json(config) if config.exists() else {}
+    values = {k: x for k, x in values.items() if own.exists() or re.fullmatch(_OF_GENERATING, k)}
+    samples, found = values.get("do_sample") is True, {}
+    for name, x in (({"temperature": 1.0, "top_k": 50} if samples else {}) | values).items():
+        neutral = not x or (x == 1 and re.search("^num_|_penalty$|_p$|_scale$", name))
+        idle = re.fullmatch(_NO_TEXT if samples else f"{_NO_TEXT}|{_SAMPLING}", name)
+        if not idle and (not neutral or (name.endswith("_id") and x is not None)):
+            found[name] = x
+    return found
 
 
 def _is_drafter(config: Config) -> bool:
@@ -395,11 +417,8 @@ def drafter_json(config: DrafterConfig, dtype: str, edited: bool = False) -> dic
     if edited or config.parts != (DFLARE if config.flare else DFLASH):
         variant = {"flare": config.flare, **config.parts._asdict()}
         kind = {"architectures": [_VARIANT], "nanodflash_variant": variant}
-    dflash = {
-        "block_size": config.block,
-        "mask_token_id": config.mask_id,
-        "target_layer_ids": list(config.taps),
-    }
+    dflash: dict[str, Any] = {"block_size": config.block, "mask_token_id": config.mask_id}
+    dflash["target_layer_ids"] = list(config.taps)
     return {
         **kind,
         "model_type": "qwen3",

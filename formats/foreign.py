@@ -10,7 +10,7 @@ import inspect
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from os.path import commonprefix
 from pathlib import Path
@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_map
 
 from errors import NO_MEMORY, UserError, first_line, note
 from formats.configs import Config, ForeignConfig
-from formats.generation import with_stops
+from formats.stops import with_stops
 from formats.weights import NO_PICKLES, weight_files
 from model import Cache, Target, TargetConfig, causal
 from support.files import json_file
@@ -146,13 +146,14 @@ class _Widened(torch.overrides.TorchFunctionMode):
         return func(*tree_map(wide, args), **tree_map(wide, kwargs or {}))
 
 
+@dataclass(eq=False)
 class _View:
     """Our cache, as their attention asks for it."""
 
+    cache: Cache
+    rows: Tensor
+    keys: int
     layers = ()
-
-    def __init__(self, cache: Cache, rows: Tensor, keys: int) -> None:
-        self.cache, self.rows, self.keys = cache, rows, keys
 
     def update(self, k: Tensor, v: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         self.cache.write(layer, self.rows, k, v)
@@ -188,8 +189,15 @@ class ForeignTarget(Target):
                 with _Widened():
                     fault = self.fault()
             if not fault:
+                self.tried = self.outline()
                 return
         raise ValueError(fault)
+
+    def outline(self) -> object:
+        """What we take from the model once. Its weights and layers may change freely."""
+        tables = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        hooks = *self.model._forward_hooks, *self.model._forward_pre_hooks
+        return [(x, x.weight.shape, x.weight.dtype, x.weight.device) for x in tables], hooks
 
     @contextlib.contextmanager
     def borrowed(self, taps: Sequence[int] = ()) -> Iterator[dict[int, Tensor]]:
@@ -218,6 +226,8 @@ class ForeignTarget(Target):
         taps: Sequence[int] = (),
         rows: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        if hasattr(self, "tried") and self.tried != self.outline():
+            raise UserError("the model has another head, dtype, device or hook. Load it again.")
         b, N = tokens.shape
         rows = positions[:1] + torch.arange(N, device=tokens.device) if rows is None else rows
         mask = mask.view(-1, 1, N, mask.shape[-1]).expand(b, -1, -1, -1)
@@ -359,6 +369,7 @@ def as_folder(name: str, model: Any, tokenizer: Any) -> Iterator[tuple[Path, Tar
     """A loaded model's small files, for a moment, to be read as any folder's are."""
     with with_transformers(f"{name} is not implemented"), tempfile.TemporaryDirectory() as place:
         tokenizer.save_pretrained(folder := Path(place))
-        settings = json_file(model.generation_config.to_diff_dict())
-        (folder / "generation_config.json").write_bytes(settings)
-        yield folder, with_stops(shape_of(model.config), folder)
+        shape, settings = shape_of(model.config), model.generation_config.to_diff_dict()
+        given = json_file({"eos_token_id": shape.stop_ids} | settings)
+        (folder / "generation_config.json").write_bytes(given)
+        yield folder, with_stops(shape, folder)

@@ -19,7 +19,7 @@ BUNDLED = Path(__file__).parent.parent / "bundled"  # a drafter for it
 _CONFIGS = "config.json", "adapter_config.json"  # a model has one, or both
 _SMALL = """generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json
 chat_template.jinja chat_template.json additional_chat_templates/tool_use.jinja mask_embedding.pt
-code.json model.safetensors.index.json""".split()  # noqa: SIM905
+processor_config.json code.json model.safetensors.index.json""".split()  # noqa: SIM905
 _WEIGHTS = "extras.tensors", "adapter_model.safetensors", "model.safetensors"
 
 
@@ -75,7 +75,7 @@ def _download(name: str, revision: str | None) -> Path:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     late = partialmethod(utils.tqdm.__init__, delay=2, leave=False)  # if there is a wait
     bar: Any = type("Bar", (utils.tqdm,), {"__init__": late})
-    found, failures = dict[str, Path](), list[BaseException]()
+    found, failures, doubts = dict[str, Path](), list[BaseException](), list[str]()
 
     def get(*files: str) -> None:
         for file in files:
@@ -87,6 +87,8 @@ def _download(name: str, revision: str | None) -> Path:
                 cause: Any = error if hasattr(error, "response") else error.__cause__ or error
                 if getattr(getattr(cause, "response", None), "status_code", None) != 404:
                     failures.append(cause)
+                elif not isinstance(error, errors.RemoteEntryNotFoundError):  # a proxy may say 404
+                    doubts.append(file)
 
     def refusal() -> UserError:
         cause = first_line(failures[0]) if failures else "it has no config.json by that name"
@@ -118,7 +120,7 @@ def _download(name: str, revision: str | None) -> Path:
         raise refusal()
     if failures:
         note(f"the hub did not answer ({first_line(failures[0])}): {name} is taken as it is cached")
-    elif needed <= found.keys():
+    elif needed <= found.keys() and not doubts:
         with contextlib.suppress(UserError):  # a read-only home only means asking the hub again
             listing = json_file(dict.fromkeys(found, True))
             write_files(_receipt(folder).parent, {_receipt(folder).name: listing})

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,14 +20,13 @@ from formats import checkpoint
 from formats.chat import Chat, Prompt
 from formats.checkpoint import Origin, lasting_name
 from formats.configs import ForeignConfig, PublishedConfig, kind_of, read_target_config
-from formats.generation import advise
 from formats.hub import BUNDLED, DEFAULT_TARGET, find_folder
 from formats.tokenizer import Tokenizer, any_tokenizer
 from model import TargetConfig
 from support import release
 from support.backend import Networks
 from support.files import json_file, read_json, write_files
-from support.flags import TRAINED, DecodingFlags
+from support.flags import TRAINED, DecodingFlags, dashed
 
 OUT = Path("out")
 TRIAL = "trial.txt"  # beside the seeds of an experiment, whose drafters are nobody's default
@@ -130,6 +130,28 @@ def _suggest_one(config: TargetConfig) -> None:
             if checkpoint.fitted_config(folder, config).vocab_size == config.vocab_size:
                 fits = f"--drafter {'bundled' if folder == BUNDLED else folder}"
                 return note(f"this model has a known shape. If it is a fine-tune, try {fits}")
+
+
+def _advise(settings: dict[str, Any], flags: Any) -> None:
+    """We decode as our own flags say, so a note names what the folder would have otherwise."""
+    words, unknown, differs = list[str](), [], False
+    for name, x in settings.items():
+        if name == "stop_strings" and hasattr(flags, "stop"):
+            texts = [*map(str, x if isinstance(x, list) else [x])]
+            words += [f"--stop {shlex.quote(text)}" for text in texts]
+            differs |= not {*texts} <= {*(flags.stop or ())}
+        elif type(x) not in (int, float) or not hasattr(flags, name):
+            unknown.append(name)
+        elif name != "max_new_tokens" or x < flags.max_new_tokens:
+            words.append(f"{dashed(name)} {x:g}")
+            differs |= getattr(flags, name) != x
+    if differs:
+        named = ", ".join(name for name in settings if name not in unknown)
+        note(f"the target's folder recommends other settings ({named}): {' '.join(words)}")
+    if unknown:
+        note(
+            f"the target's folder sets {', '.join(unknown)}: transformers obeys that, and we do not"
+        )
 
 
 @dataclass
@@ -263,7 +285,7 @@ class Setup:
         trained = self.drafter not in (None, BUNDLED) and flags.drafter in (None, "dflare")
         if trained and self.name == DEFAULT_TARGET:
             _against_bundled(Path(str(self.drafter)))
-        advise(self.chat.settings, flags)
+        _advise(self.chat.settings, flags)
         networks = Networks(runtime.backend, target, drafter, extras)
         for name in ["drafter"] * own + ["target"] * bool(self.model):  # the caller has them
             networks.lend(name)

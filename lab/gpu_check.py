@@ -36,6 +36,7 @@ from support.runtime import Runtime
 from trainer.recipe import parameters
 
 HERE = Path(__file__).parent.parent
+RUN = {x: ["-m", "nanodflash", x] if PACKAGE else [HERE / f"{x}.py"] for x in ("train", "bench")}
 QWEN3_4B = StackConfig(
     vocab_size=151936, width=2560, mlp_width=9728, layers=36,
     heads=32, kv_heads=8, head_dim=128, context=40960,
@@ -68,10 +69,6 @@ def python(folder: str, *arguments: object) -> str:
     return output
 
 
-def script(name: str) -> list[str]:
-    return ["-m", "nanodflash", name] if PACKAGE else [str(HERE / f"{name}.py")]
-
-
 def scratch_table(
     device: str, minutes: float, modes: Sequence[str] = ("eager", "compiled"), small: bool = False
 ) -> str:
@@ -81,12 +78,12 @@ def scratch_table(
         for drafter, share in (("dflare", 0.75), ("dflash", 0.25)):
             common = ["--device", device, "--target", "scratch", "--drafter", drafter]
             budget = _REHEARSAL if small else ("--minutes", share * minutes)
-            python(folder, *script("train"), *common, *budget)
+            python(folder, *RUN["train"], *common, *budget)
             for mode in modes:
                 methods = ["ours", "paper", "lookup"] + ["transformers"] * installed("transformers")
                 if mode == "compiled":  # each method costs a compilation
                     methods = ["ours", "--compile", *["--no-tune"] * (device == "cpu")]
-                bench = [*script("bench"), *common, "--json", *size, "--methods", *methods]
+                bench = [*RUN["bench"], *common, "--json", *size, "--methods", *methods]
                 for row in map(json.loads, python(folder, *bench).splitlines()):
                     keys = "tokens_per_second", "speed_up", "tau"
                     figures = [f"{row[key]:.2f}" for key in keys]

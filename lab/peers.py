@@ -31,12 +31,12 @@ def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
+@dataclass
 class Stopwatch:
     """A transformers streamer, which is handed the prompt and then each pass's tokens."""
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self.counts: list[int] = []
+    times: list[float]
+    counts: list[int]
 
     def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
@@ -83,7 +83,7 @@ class Peers:
         @spinning()
         def generate(prompt: Sequence[int], count: int, seed: int) -> Result:
             torch.manual_seed(seed)
-            ids, watch = torch.tensor([prompt], device=self.runtime.device), Stopwatch()
+            ids, watch = torch.tensor([prompt], device=self.runtime.device), Stopwatch([], [])
             given = {"attention_mask": torch.ones_like(ids), "streamer": watch}
             out = target.generate(ids, max_new_tokens=count, **given, **options)
             start, first, *_, last = watch.times

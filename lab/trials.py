@@ -63,15 +63,9 @@ def trained(copy: Path, words: Sequence[str], seed: int, out: str) -> Path:
     words = [own, *words, f"--seed={seed}", f"--out={folder}", "--evaluations=0"]
     note(f"train.py {shlex.join(words)}")
     command = [sys.executable, str(copy / "train.py"), *words, *["--resume"] * folder.exists()]
-    with deferred(signal.SIGINT, signal.SIGTERM, twice=True) as signals:
+    with deferred(signal.SIGINT, signal.SIGTERM) as signals:  # Ctrl-C reaches the run too
         # Its report is progress here. With the checkout's git, its record has only the diff.
-        run = subprocess.Popen(command, stdout=2, env=os.environ | {"GIT_DIR": str(ROOT / ".git")})
-        while run.returncode is None:
-            waited = bool(signals)  # Ctrl-C reaches the run too, and it has had time to save
-            with suppress(subprocess.TimeoutExpired):
-                run.wait(3)
-            if waited:
-                run.terminate()
+        run = subprocess.run(command, stdout=2, env=os.environ | {"GIT_DIR": str(ROOT / ".git")})
     if signals or run.returncode:
         raise UserError(f"the run in {folder} did not finish. The same command goes on with it.")
     (folder / STATE).unlink()

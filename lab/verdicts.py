@@ -19,6 +19,7 @@ from trainer.runs import LOG
 
 RESULT = "result.json"  # what earlier releases kept of a row of ablate.py, in place of an exam
 Exam = dict[str, Any]
+_UNKNOWN = {("seed", None), ("weights", None)}
 _IDLE = {"seed", "steps", "minutes", "data", "target", "exam", "save_seconds", "evaluations"}
 
 
@@ -45,8 +46,8 @@ def _last_line(run: Path) -> dict[str, Any]:
 
 def _finished(run: Path) -> bool:
     """A run's log ends with its report, the one line that has no loss."""
-    saved = (run / "config.json").exists() or (run / EXAM).exists()
-    if not (finished := saved and "loss" not in _last_line(run)):
+    ended = "step" in (last := _last_line(run)) and "loss" not in last
+    if not (finished := ended or not (run / RECIPE).exists() or bool(_stored(run))):
         note(f"warning: {run} is unfinished, and is left out")
     return finished
 
@@ -71,10 +72,9 @@ def _stored(folder: Path) -> Exam | None:
     version = None
     with contextlib.suppress(UserError, LookupError, TypeError, ValueError):
         version = (exam := read_json(path))["version"]
-        answers, tokens, rounds = lists = [exam[key] for key in ("answers", "tokens", "rounds")]
+        _, _, rounds = lists = [exam[key] for key in ("answers", "tokens", "rounds")]
         whole = all(type(n) is int and n >= 0 for x in (*lists, exam.get("kept", [])) for n in x)
-        pairs = [(t, r) for _, t, r in zip(answers, tokens, rounds, strict=True)]
-        whole = whole and any(rounds) and all(bool(t) <= r <= t for t, r in pairs)
+        whole &= any(rounds) and all(bool(t) <= r <= t for _, t, r in zip(*lists, strict=True))
         about = [type(exam[key]) for key in ("target", "name", "flags", "edits")]
         if version == VERSION and whole and about == [str, str, dict, dict]:
             exam["edits"] = release.by_todays_paths(exam["edits"])
@@ -86,7 +86,8 @@ def _stored(folder: Path) -> Exam | None:
 
 def _sit_now(folder: Path, flags: Any, target: str | None, count: int) -> Exam:
     """Nothing is written into the folder, which may be the bundled one or the hub's."""
-    note(f"{folder} has no exam, and sits it now")
+    why = "other weights than those of its exam" if (folder / EXAM).exists() else "no exam"
+    note(f"{folder} has {why}, and sits it now")
     if edits := release.edits():
         note(f"warning: it does so under this checkout's edits to {', '.join(edits)}")
     how = {name: getattr(flags, name) for name in ("device", "dtype", "threads", "tune")}
@@ -125,14 +126,10 @@ def _exams(runs: list[Path], flags: Any) -> dict[Path, Exam]:
 
 def _distinct(name: str, exams: list[Exam]) -> list[Exam]:
     """Equal weights count once, and so does a seed that was run again."""
-    kept: list[Exam] = []
-    for exam in exams:
-        again = any(exam["weights"] and exam["weights"] == other["weights"] for other in kept)
-        same = (all(exam[key] == other[key] for key in ("flags", "edits")) for other in kept)
-        if again or (seed_of(exam) is not None and any(same)):
-            note(f"{name} has one run more than once, and it counts once")
-        else:
-            kept.append(exam)
+    marks = [{("seed", seed_of(x)), ("weights", x["weights"])} - _UNKNOWN for x in exams]
+    kept = [x for i, x in enumerate(exams) if not marks[i] & set().union(*marks[:i])]
+    if len(kept) < len(exams):
+        note(f"{name} has one run or seed more than once, and it counts once")
     return kept
 
 

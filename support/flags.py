@@ -30,7 +30,7 @@ def flag(default: Any, help: str, type: Callable[[str], Any] = str, **how: Any) 
         how["action"] = "store_false" if default else "store_true"
     else:
         how["type"] = type
-        help += "" if default in (None, (), "") else f" (default: {default})"
+        help += "" if default in (None, ()) else f" (default: {default})"
     return field(default=default, metadata={"help": help, **how})
 
 

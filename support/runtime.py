@@ -267,9 +267,7 @@ def choose_device(name: str | None) -> torch.device:
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if device.type == "cuda":
         if processes > (torch.cuda.device_count() if name == "cuda" else 1):
-            raise UserError(
-                f"{processes} processes need a GPU each. Start fewer, or drop --device {name}."
-            )
+            raise UserError("each process needs a GPU. Start fewer, or drop --device.")
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a new plan for each length of text
     return device

@@ -67,7 +67,7 @@ def test_every_row_trains_another_drafter(cli):
             "--steps=2",
             "--exam=0",
             "--evaluations=0",
-            *row.split(),
+            *row,
             "--out",
             index,
         )
@@ -108,7 +108,7 @@ def test_an_idea_is_judged_aside_and_the_grid_reuses_its_runs(cli):
         ("stale.diff", "stale.diff.*drafter.py"),
         ("idle.diff", "changes no code"),
     ]
-    + [("--layers many", "--layers"), ("'", "quotes"), ("--seed 1", "--seed")],
+    + [("--layers many", "--layers"), ("'", "--idea"), ("--seed 1", "--seed")],
 )
 def test_a_wrong_idea_is_named_before_any_run(cli, idea, cause):
     Path("stale.diff").write_text(DIFF.replace("before_anchor", "gone"), encoding="utf-8")

@@ -127,16 +127,25 @@ def test_the_settings_of_a_callers_model_are_named(capsys):
 def test_generation_config_overrules_a_stale_stop(cli, target, stale):
     edit_json(target / "config.json", eos_token_id=stale)
     assert answer(cli, target) == EXPECTED
+    write(target / "generation_config.json", {"pad_token_id": 500})
+    assert answer(cli, target) == EXPECTED
     (target / "generation_config.json").unlink()
     assert len(answer(cli, target)) < 12
 
 
-@pytest.mark.parametrize("ending", ["<|im_end|>", " <|im_end|><|endoftext|>"])
+ENDINGS = ["<|im_end|>", " <|im_end|><|endoftext|>", "{{ '<|im_end|>' if not loop.last }}"]
+ENDINGS += ["<|im_end|>{{ tools | tojson if tools is not none }}"]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
 def test_a_turn_ends_where_only_the_template_says(cli, target, ending):
     (target / "generation_config.json").unlink()
     edit_json(target / "config.json", eos_token_id=500)
     edit_json(target / "tokenizer_config.json", eos_token="<|endoftext|>")
-    write(target / "chat_template.jinja", TEMPLATE.replace("<|im_end|>", ending))
+    write(
+        target / "chat_template.jinja",
+        "{% for m in messages %}{{ m.content }}" + ending + "{% endfor %}",
+    )
     assert load(target, "none").network().config.stop_ids == (500, 502)
     assert load(target, "none", raw=True).config.stop_ids == (500,)
     assert "<|im_end|>, so" in cli("train", *TINY, "--target", target, "--steps", 0).err
@@ -172,8 +181,38 @@ def test_of_two_sets_of_weights_the_one_that_is_read_is_named(cli, target):
 def test_a_template_file_with_no_template_is_no_base_model(target):
     (target / "chat_template.jinja").unlink()
     write(target / "chat_template.json", {"template": TEMPLATE})
-    with pytest.raises(UserError, match="has no chat_template"):
+    with pytest.raises(UserError, match="no default chat_template"):
         Chat(target)
+
+
+def test_a_processors_template_that_reads_only_parts(cli, target):
+    turn = (
+        "{% for c in m.content | selectattr('type', 'equalto', 'text') %}{{ c.text }}{% endfor %}"
+    )
+    (target / "chat_template.jinja").unlink()
+    write(
+        target / "processor_config.json",
+        {"chat_template": TEMPLATE.replace("{{ m['content'] }}", turn)},
+    )
+    assert turn in Chat(target).source and answer(cli, target) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.bfloat16(),
+        lambda x: x.resize_token_embeddings(576),
+        lambda x: x.set_output_embeddings(torch.nn.Linear(32, 512)),
+    ],
+)
+def test_a_callers_model_that_is_rebuilt_is_not_answered_for_by_its_old_parts(change):
+    model, folder = made("mistral")
+    ours = load(model, tokenizer=transformers.AutoTokenizer.from_pretrained(folder), paper=True)
+    model.lm_head.weight.data.neg_()
+    assert ours.answer(PROMPT, max_new_tokens=4).token_ids == own_tokens(model, PROMPT, 4)
+    change(model)
+    with pytest.raises(UserError, match="Load it again"):
+        ours.answer(PROMPT)
 
 
 def test_a_model_that_automodel_saved(cli, target):

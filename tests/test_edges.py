@@ -42,8 +42,7 @@ from data.benchmarks import load_prompts
 from errors import UserError, run
 from formats.chat import Chat, Prompt
 from formats.checkpoint import load_drafter, read_origin
-from formats.configs import read_target_config
-from formats.generation import recommended
+from formats.configs import read_target_config, recommended
 from formats.hub import DEFAULT_TARGET, find_folder
 from formats.locate import find_drafter
 from sample import load

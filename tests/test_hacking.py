@@ -51,16 +51,19 @@ def test_the_page_works(real, request):
         assert Path(name).read_text(encoding="utf-8").count(place) == 1
         subprocess.run(["git", "apply"], input=diff.encode(), check=True)
 
-    comparing, training, sampling, benchmark = re.findall(
+    judging, _, training, sampling, benchmark = re.findall(
         r"(?m)^python (.*)", "".join(blocks("sh"))
     )
     short = " --json --max-new-tokens 6"
     sampling += short
     small = " --steps 2 --samples 3 --batch 1 --anchors 4 --response-tokens 8 --length 64"
     small += " --evaluations 1"
-    seeds = [] if real else re.findall(r"do python (.*); done", PAGE)
-    commands = {f"seed-{i}": line.replace("$s", "0") + small for i, line in enumerate(seeds)}
-    commands |= {} if real else {"compared": comparing}
+    # The copy has the diff already, so the idea is to take it back.
+    taken_back = blocks("diff")[0].replace("@@ -81,1 +81,2 @@\n+", "@@ -81,2 +81,1 @@\n-")
+    Path("causal.diff").write_text(taken_back, encoding="utf-8")
+    Path("bundled").mkdir()
+    judging = judging.replace(' --idea="--layers 2"', "") + f" --seeds 1 --exam 2 --base='{small}'"
+    commands = {} if real else {"compared": judging}
     commands |= {
         "trained": training + small,
         "repeat": sampling,
@@ -77,7 +80,7 @@ def test_the_page_works(real, request):
         return json_lines(Path(name).read_text(encoding="utf-8"))
 
     assert "drafter ideas/channels" in done.stderr
-    assert real or "no clear difference" in Path("compared").read_text(encoding="utf-8")
+    assert real or "differs in: code (drafter.py)" in Path("compared").read_text(encoding="utf-8")
     assert read("repeat")[0]["token_ids"] == read("variant")[0]["token_ids"]
     assert [(row["method"], row["identical"]) for row in read("bench")][1] == ("repeat", 1)
     first = read("ideas/channels/log.jsonl")[0]

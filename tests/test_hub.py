@@ -42,10 +42,10 @@ def hub(monkeypatch):
             hub.asked += [file] * bool(file)
             self.send_response(status if file else 404)
             self.send_header("Content-Length", len(data) * (status == 200))
-            if status in (200, 404):
+            if status == 200 or (status == 404 and not data):
                 self.send_header("X-Repo-Commit", commit)
                 self.send_header("ETag", hashlib.sha1(data).hexdigest())
-            if code := {403: "GatedRepo", 404: "EntryNotFound"}.get(status):
+            if code := {403: "GatedRepo", 404: not data and "EntryNotFound"}.get(status):
                 self.send_header("X-Error-Code", code)
             self.end_headers()
             self.wfile.write(data * (self.command == "GET" and status == 200))
@@ -98,6 +98,12 @@ def test_a_template_that_another_program_left_out_is_fetched_or_else_missed(cli,
         in cli("sample", "--target=org/model", "--prompt=a", "--max-new-tokens=1").err
     )
     hub.fails.clear()
+    assert answer(cli, "org/model") == EXPECTED
+
+
+def test_a_proxys_404_is_not_remembered(cli, hub):
+    hub.fails["chat_template.jinja"] = 404
+    find_folder("org/model"), hub.fails.clear()
     assert answer(cli, "org/model") == EXPECTED
 
 

@@ -108,6 +108,14 @@ def test_what_the_state_does_not_need_stops_nothing(cli, stopped, name, damage):
     )
 
 
+def test_a_resumed_run_notices_that_its_prompts_are_others(cli):
+    cli("train", *QUICK, "--steps", 1, "--prompts", write("p.txt", "One?\nTwo?\nSix?"))
+    shutil.rmtree("out/data")
+    assert "have changed" not in cli("train", "--resume", "--steps", 2).err
+    shutil.rmtree("out/data"), write("p.txt", "Ten?\nTwo?\nSix?")
+    assert "have changed" in cli("train", "--resume", "--steps", 3).err
+
+
 def test_a_typed_dtype_is_remembered(cli):
     flags = (*QUICK, "--dtype", "bfloat16", "--no-tune")
     cli("train", *flags, "--steps", 1)
@@ -121,6 +129,7 @@ def test_rows_that_cannot_be_answered_are_skipped_and_counted(cli, folder):
     template = folder / "target/chat_template.jinja"
     write(template, refusing + template.read_text(encoding="utf-8"))
     bad = ["a secret", [say("user", "a"), say("user", "b")], "~" * 100, "~" * 2000]
+    bad.append([say("user", [{"type": "image_url", "image_url": "a.png"}])])
     flags = ("train", *QUICK, "--target", folder / "target", "--steps", 0, "--prompts")
     err = cli(*flags, write("p.json", ["One?", "Two?", "Six?", *bad])).err
     assert "skipping 4 prompts" in err and "not that" in err and "data: 2 samples" in err

@@ -12,7 +12,6 @@ from torch import nn
 from drafter import DrafterConfig, spread_taps
 from errors import UserError, note
 from formats.chat import Chat
-from formats.checkpoint import public_name
 from model import StackConfig, Target, TargetConfig
 from support.files import check_version, json_file, read_json, write_files
 from support.flags import PAPER_TAPS, TrainFlags, dashed, each
@@ -112,7 +111,7 @@ def mask_id(target: Target, chat: Chat) -> int:
     spoken = f"{chat.source} {list(chat.names.values())}"
     spare = {tokenizer.added[token] for token in tokenizer.special if token not in spoken}
     spare -= {*target.config.stop_ids, *tokenizer.prefix}
-    sizes = target.embed_tokens.weight.norm(dim=1)[:rows].float().cpu()
+    sizes = target.embed_tokens.weight.norm(dim=1)[:rows].float().cpu().nan_to_num()
     live, last = (sizes >= 0.1 * sizes.mean()).nonzero()[:, 0].tolist(), max(tokenizer.pieces)
     return next((id for id in live if id > last), max(spare & {*live} or live, default=0))
 
@@ -172,9 +171,7 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
     if taken and not (flags.resume and resumable and (folder / STATE).exists()):
         stopped = (folder / STATE).exists()
         more = "add --resume" if stopped else f"start from it with --init {folder}"
-        raise UserError(
-            f"{folder} already holds a model. Choose another --out, delete it, or {more}."
-        )
+        raise UserError(f"{folder} already holds a model. Change --out, delete it, or {more}.")
     if not (flags.resume and resumable):
         if flags.resume:
             note(f"{folder} holds no run to resume, so this one starts afresh")
@@ -215,6 +212,6 @@ def facts(folder: Path) -> dict[str, Any]:
     record = read_record(folder / RECIPE)
     flags, data = record["flags"], record.get("data") or {}
     for name in ("target", "init", "data", "text", "prompts"):
-        flags[name] = flags.get(name) and " ".join(map(public_name, each(flags[name])))
+        flags[name] = flags.get(name) and " ".join(Path(x).name for x in each(flags[name]))
     samples = flags.get("samples") or data.get("samples")
     return {"flags": flags, "data": f"{data.get('key')}, {samples} samples"}

@@ -17,7 +17,7 @@ from data.batches import Batches, split
 from data.prepare import Source
 from data.store import Sample
 from errors import UserError, command, harmless, note
-from formats.checkpoint import drafter_files, public_name
+from formats.checkpoint import drafter_files, lasting_name
 from speculative import Proposer
 from support import release
 from support.files import Writer, json_file, write_files
@@ -73,7 +73,7 @@ class Student:
             return {"tau": self.replayed(self.chain(), QUICK_TOKENS)}
         from beyond.held_out import tree
 
-        return dict.fromkeys(("tau", "tree_tau"), self.replayed(tree(self), QUICK_TOKENS))
+        return {"tree_tau": self.replayed(tree(self), QUICK_TOKENS)}
 
 
 def begin(
@@ -101,7 +101,9 @@ def _examine(student: Student, steps: int) -> dict[str, float]:
     except (UserError, OSError) as error:  # the drafter is saved, and the report still holds
         note(f"warning: no exam, because {error}")
         return {}
-    result |= {"name": public_name(student.start.target), "weights": exam.weights_of(folder)}
+    name = lasting_name(student.start.target)  # an exam may be shared, so it holds no path
+    result |= {"name": Path(name).name if os.path.isabs(name) else name}
+    result |= {"weights": exam.weights_of(folder)}
     result |= {"steps": steps, **recipe.facts(folder), "code": code["hash"], "edits": code["edits"]}
     write_files(folder, {exam.EXAM: json_file(result)})
     mean, (low, high) = exam.estimate([result])

@@ -55,6 +55,8 @@ def _stored(flags: TrainFlags, start: Start, source: Source, taps: Sequence[int]
             f"with --target, or train for this one with --init {flags.out} and another --out."
         )
     check_features(shards, () if flags.passes else taps)
+    if (source.prompts or not flags.prompts) and source.key() != data["key"]:
+        note("warning: the prompts, the target's settings or the code have changed since it began")
     if not shards:
         note(f"the run's data is gone from {folder}, so it is written again")
     return shards

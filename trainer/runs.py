@@ -153,9 +153,7 @@ class Run:
                 figures["held_out_loss"] = self.held_out_loss(self.share)
             if evaluating and self.world.rank == 0:
                 main = {key: figures[key] for key in _TITLES if key in figures} | self.evaluate()
-                figures |= main
-                if "tree_tau" in main:  # the log keeps it under its older name too
-                    del main["tau"]
+                figures |= main | ({"tau": main["tree_tau"]} if "tree_tau" in main else {})
                 shown = (f"{_TITLES.get(key, key)} {value:.2f}" for key, value in main.items())
                 note(f"step {self.step}: {', '.join(shown)}")
             self.log(figures)

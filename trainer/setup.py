@@ -106,7 +106,7 @@ def _read_prompts(flags: TrainFlags, needed: bool) -> list[Prompt] | None:
     from data.benchmarks import BENCHMARKS, load_prompts
 
     for name in (names := each(flags.prompts)):
-        if name.lower() in BENCHMARKS:
+        if name.lower() in BENCHMARKS or Path(name).resolve() == release.ROOT / "data/exam.txt":
             raise UserError(f"{name} is a test set. Train on other --prompts, or on none.")
     prompts = [p for name in names * needed for p in load_prompts(name, flags.prompt_key, True)]
     if len(prompts) == 1:
