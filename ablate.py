@@ -13,7 +13,7 @@ import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
-from itertools import product, takewhile
+from itertools import product
 from pathlib import Path
 from shlex import join, split
 from typing import Any
@@ -102,16 +102,15 @@ def train_all(flags: AblateFlags) -> list[tuple[str, list[Path]]]:
     with ExitStack() as copies:
         recipes, groups = {}, {name: list[Path]() for name in ideas}
         for name, idea in ideas.items():  # all are checked before any is trained
-            diffs = [*takewhile(lambda word: not word.startswith("-"), idea)]
-            words = [*flags.shared(), *flags.base, *idea[len(diffs) :]]
+            words = [*flags.shared(), *flags.base, *idea[len(diffs[name]) :]]
             if own := {"--seed", "--out", "--resume"} & {word.partition("=")[0] for word in words}:
                 raise UserError(f"{min(own)} is chosen for each run. Drop it.")
-            if not diffs:  # which may bring flags of their own
+            if not diffs[name]:  # which may bring flags of their own
                 parse(TrainFlags, None, words)
-            recipes[name] = copies.enter_context(source(diffs)), words
+            copy = source(diffs[name], without=sum(diffs.values(), []))
+            recipes[name] = copies.enter_context(copy), words
         for seed, name in product(range(flags.seed, flags.seed + flags.seeds), ideas):
-            copy, words = recipes[name]
-            groups[name].append(trained(copy, words, seed, flags.out))
+            groups[name].append(trained(*recipes[name], seed, flags.out))
     return [*groups.items()]
 
 

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from errors import UserError, deferred, first_line, note
@@ -21,17 +22,19 @@ from trainer.runs import STATE
 
 
 @contextmanager
-def source(diffs: Sequence[str] = ()) -> Iterator[Path]:
-    """A copy of this checkout as it is now, with the diffs applied."""
+def source(diffs: Sequence[str] = (), without: Sequence[str] = ()) -> Iterator[Path]:
+    """A copy of this checkout, `without` any of those diffs that it has, and then with these."""
+    git = "git --git-dir=none apply --exclude=tests/* --exclude=docs/* --exclude=*.md".split()  # noqa: SIM905
     with tempfile.TemporaryDirectory() as place:
         for path in (*ROOT.glob("*.py"), *{path.parent for path in ROOT.glob("[!.]*/*.py")}):
             if path.name not in ("tests", "docs"):
                 (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(place, path.name))
         shutil.copytree(ROOT / "bundled", Path(place, "bundled"))
+        apply = partial(subprocess.run, cwd=place, capture_output=True)
+        for diff in without:
+            apply([*git, "--reverse", Path(diff).absolute()])
         for diff in diffs:
-            before, skipped = _hash(Path(place)), ("tests/*", "docs/*", "*.md")
-            git = ["git", "--git-dir=none", "apply", *(f"--exclude={x}" for x in skipped)]
-            done = subprocess.run([*git, Path(diff).absolute()], cwd=place, capture_output=True)
+            before, done = _hash(Path(place)), apply([*git, Path(diff).absolute()])
             if done.returncode or _hash(Path(place)) == before:
                 cause = done.stderr.decode(errors="replace") or "it changes no code of a run"
                 raise UserError(f"{diff}: {first_line(ValueError(cause))}. Make it with git diff.")

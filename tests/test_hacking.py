@@ -58,9 +58,7 @@ def test_the_page_works(real, request):
     sampling += short
     small = " --steps 2 --samples 3 --batch 1 --anchors 4 --response-tokens 8 --length 64"
     small += " --evaluations 1"
-    # The copy has the diff already, so the idea is to take it back.
-    taken_back = blocks("diff")[0].replace("@@ -81,1 +81,2 @@\n+", "@@ -81,2 +81,1 @@\n-")
-    Path("causal.diff").write_text(taken_back, encoding="utf-8")
+    Path("causal.diff").write_text(blocks("diff")[0], encoding="utf-8")  # which the copy has
     Path("bundled").mkdir()
     judging = judging.replace(' --idea="--layers 2"', "") + f" --seeds 1 --exam 2 --base='{small}'"
     commands = {} if real else {"compared": judging}
