@@ -94,11 +94,11 @@ def _rows(flags: AblateFlags) -> dict[str, list[str]]:
 
 
 def train_all(flags: AblateFlags) -> list[tuple[str, list[Path]]]:
-    ideas = (
-        {"baseline": []} | {join(idea): idea for idea in flags.idea} if flags.idea else _rows(flags)
-    )
+    ideas: dict[str, list[str]] = {"baseline": []} | {join(x): x for x in flags.idea}
+    ideas = ideas if flags.idea else _rows(flags)
+    diffs = {name: [*takewhile(lambda word: word[:1] != "-", ideas[name])] for name in ideas}
     if edits := ", ".join(release.edits(*release.sealed())):
-        note(f"warning: every run, the baseline too, has your edits to {edits}")
+        note(f"warning: the baseline too has your edits to {edits}, but for those of an idea")
     with ExitStack() as copies:
         recipes, groups = {}, {name: list[Path]() for name in ideas}
         for name, idea in ideas.items():  # all are checked before any is trained

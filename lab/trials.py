@@ -30,13 +30,13 @@ def source(diffs: Sequence[str] = (), without: Sequence[str] = ()) -> Iterator[P
             if path.name not in ("tests", "docs"):
                 (shutil.copytree if path.is_dir() else shutil.copy)(path, Path(place, path.name))
         shutil.copytree(ROOT / "bundled", Path(place, "bundled"))
-        apply = partial(subprocess.run, cwd=place, capture_output=True)
+        apply = partial(subprocess.run, cwd=place, capture_output=True, text=True)
         for diff in without:
             apply([*git, "--reverse", Path(diff).absolute()])
         for diff in diffs:
             before, done = _hash(Path(place)), apply([*git, Path(diff).absolute()])
             if done.returncode or _hash(Path(place)) == before:
-                cause = done.stderr.decode(errors="replace") or "it changes no code of a run"
+                cause = done.stderr or "it changes no code of a run"
                 raise UserError(f"{diff}: {first_line(ValueError(cause))}. Make it with git diff.")
         yield Path(place)
 
