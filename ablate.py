@@ -13,7 +13,7 @@ import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 from shlex import join, split
 from typing import Any
