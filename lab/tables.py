@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-PAGES = ("README.md", "docs/benchmarks.md", "docs/ablations.md", "docs/hacking.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/ablations.md")
 _TITLES = {"gsm8k": "GSM8K", "mbpp": "MBPP", "mt-bench": "MT-Bench"}
 _Rows = list[dict[str, Any]]  # of bench.py --json
 

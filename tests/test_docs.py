@@ -57,6 +57,13 @@ def test_the_claims_verdicts_are_those_of_their_exams(cli, monkeypatch, name, si
                 assert found[key] == pytest.approx(row[key])
 
 
+@pytest.mark.parametrize("diff", sorted(ROOT.glob("docs/ideas/*.diff")), ids=lambda path: path.stem)
+def test_each_idea_applies_and_has_its_line_in_the_table(diff):
+    added = re.findall(r"(?m)^\+(?!\+)", diff.read_text(encoding="utf-8"))
+    assert f"(ideas/{diff.name}) | {len(added)} |" in TEXT and f"| ideas/{diff.stem} " in TEXT
+    subprocess.run(["git", "apply", "--check", diff], cwd=ROOT, check=True)
+
+
 def test_a_table_is_refilled_from_its_record():
     def row(title, method, speed, tau, gaps):
         same = {"identical": 2 - len(gaps), "prompts": 2, "logit_gaps": gaps, "temperature": 0}
