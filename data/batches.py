@@ -64,7 +64,7 @@ class Batches:
 
     def __call__(self, step: int) -> Iterator[tuple[Batch, bool]]:
         """A step's samples, from a new order in each epoch, and in each a fresh draw of anchors."""
-        if turn_to := getattr(self.samples, "turn_to", None):  # see trainer/fresh.py
+        if turn_to := getattr(self.samples, "turn_to", None):  # a long run's `Lots` renew
             turn_to(step)
         rng, count = random.Random(f"{self.seed} step {step}"), len(self.samples)
         turns = (divmod(i, count) for i in range(step * self.size, (step + 1) * self.size))

@@ -115,9 +115,7 @@ class Tokenizer:
             raise ValueError("two tokens have one id")
         self.pieces |= {self.added[text]: text.encode() for text in others}
         self.missing = bytes(b for b in range(256) if bytes([b]) not in ranks)
-        self.bpe = tiktoken.Encoding(
-            "bpe", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
-        )
+        self.bpe = tiktoken.Encoding("", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
         self.prefix: list[int] = []  # what goes before raw text: Llama 3's BOS
         for step in steps(spec.get("post_processor")):
             if name := step.get("single", [{}])[0].get("SpecialToken", {}).get("id"):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from errors import UserError, note, note_once
-from support.files import check_version, json_file, read_json
+from support.files import json_file, read_json
 
 ROOT = Path(__file__).parent.parent
 HASHES, CODE = "support/released.json", "code.json"
@@ -107,13 +107,11 @@ def by_todays_paths(edited: dict[str, Any]) -> dict[str, Any]:
 
 def read_record(folder: Path) -> dict[str, Any]:
     """The `edits` and the `diff` that a drafter was trained with. One with no record had none."""
-    if not (path := folder / CODE).exists():
-        return {"edits": {}, "diff": ""}
     with contextlib.suppress(UserError, LookupError, AttributeError):
-        saved = read_json(path)
-        check_version(saved["version"], 1, path)
-        return {"edits": by_todays_paths(saved["edits"]), "diff": str(saved["diff"])}
-    note_once(f"warning: {path} is damaged or newer, so the drafter's edits are not known")
+        if (saved := read_json(folder / CODE))["version"] == 1:
+            return {"edits": by_todays_paths(saved["edits"]), "diff": str(saved["diff"])}
+    if (folder / CODE).exists():
+        note_once(f"warning: {folder / CODE} is damaged or newer, so its edits are not known")
     return {"edits": {}, "diff": ""}
 
 
