@@ -8,7 +8,9 @@ import platform
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ from speculative import KEY_MULTIPLE, Decoder, Draft, Proposer, chain
 from support.files import cache_folder, json_file, read_json, write_files
 from support.runtime import Runtime
 
-VERSION = 4
+VERSION = 5
 CPU_SIZES, GPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16), (1, 4, 8, 16, 32, 64)
 LENGTH = 128  # of the text at which steps are timed
 FEWEST, MOST, SECONDS = 3, 15, 2.5  # passes over all the jobs, and the time after which to stop
@@ -77,26 +79,32 @@ def step_job(decoder: Decoder, speculative: bool, length: int) -> Callable[[], o
     return job
 
 
-def time_sizes(proposer: TreeProposer, sampler: Sampler, runtime: Runtime) -> Costs:
-    full, backend = runtime.backend.search(copy.copy(proposer), sampler), runtime.backend
+def time_sizes(
+    proposer: TreeProposer, lookup: TreeProposer, sampler: Sampler, runtime: Runtime
+) -> list[float]:
+    """In plain steps: the drafter's pass, a level of its tree, one of lookup's, and each size."""
+    backend = runtime.backend
+    full, alone = (backend.search(copy.copy(p), sampler) for p in (proposer, lookup))
     full.pacer, sizes = None, [n for n in default_sizes(runtime) if n <= full.size]
     blank, length = Blank(full, 1), min(LENGTH, full.target.config.context // 2)
     decoder = backend.decoder(full.target, blank, sampler, length + max(sizes) + full.size)
     shallow, keys = copy.copy(full), torch.arange(length + full.size, device=decoder.device)
-    shallow.depth, full.depth = 1, max(2, full.slots)
+    shallow.depth, full.depth, alone.depth = 1, max(2, full.slots), 2
+    alone.allocate(len(keys))
 
     def verify(size: int) -> object:
         blank.size = decoder.size = size
         return step_job(decoder, True, length)()
 
-    drafts = [partial(p.propose, decoder.text, keys[length:][:1], keys) for p in (shallow, full)]
+    at = decoder.text, keys[length:][:1], keys
+    drafts = [partial(p.propose, *at) for p in (alone, shallow, full)]
     verifies = [partial(verify, size) for size in sizes]
     plain, *seconds = time_jobs([step_job(decoder, False, length), *verifies, *drafts], runtime)
-    smooth = _smoothed(sizes, seconds[:-2])
+    smooth = _smoothed(sizes, seconds[:-3])
     step = min(plain, smooth[0])  # a round of one row does all that a plain step does
-    *verifying, one_level, all_levels = (s / step for s in (*smooth, *seconds[-2:]))
+    *verifying, looking, one_level, all_levels = (s / step for s in (*smooth, *seconds[-3:]))
     level = max(0.0, all_levels - one_level) / (full.depth - 1)
-    return Costs(max(0.0, one_level - level), level, dict(zip(sizes, verifying, strict=True)))
+    return [max(0.0, one_level - level), level, looking / 2, *verifying]
 
 
 def _smoothed(sizes: Sequence[int], seconds: Sequence[float]) -> list[float]:
@@ -113,12 +121,19 @@ def _smoothed(sizes: Sequence[int], seconds: Sequence[float]) -> list[float]:
     return (amounts @ shapes).tolist()
 
 
-def time_round(decoder: Decoder, runtime: Runtime) -> Costs:
+def time_round(decoder: Decoder, runtime: Runtime) -> float:
     """For a round that has one size, and whose parts cannot be timed apart."""
     length = min(LENGTH, decoder.capacity - 1)
     jobs = [step_job(decoder, drafts, length) for drafts in (False, True)]
     plain, whole = time_jobs(jobs, runtime)
-    return Costs(0.0, 0.0, {decoder.size: whole / plain})
+    return whole / plain
+
+
+def typical(rule: Sampler) -> Sampler:
+    """One that costs about the same, so that a small change of settings needs no new timing."""
+    usual = Sampler(repetition_penalty=1.0 if rule.repetition_penalty == 1 else 1.1)
+    k, p = rule.top_k and (20 if rule.top_k <= 200 else 1000), 0.9 if rule.top_p < 1 else 1.0
+    return replace(usual, temperature=0.7, top_k=k, top_p=p) if rule.temperature else usual
 
 
 def default_sizes(runtime: Runtime) -> tuple[int, ...]:
@@ -147,22 +162,19 @@ def probe_seconds(target: Target, runtime: Runtime) -> float:
 
 
 def remembered(
-    what: object, time_it: Callable[[], Costs], again: bool, probe: Callable[[], float] = float
-) -> Costs:
+    what: object, time_it: Callable[[], Any], again: bool, probe: Callable[[], float] = float
+) -> Any:
     """Timings of `what` from the cache folder. Whatever is missing or unreadable is timed anew,
     and so is what was timed on a busy machine: one on which `probe()` was much slower than now."""
     key = hashlib.sha256(repr((VERSION, platform.uname(), what)).encode()).hexdigest()[:16]
     path, now = cache_folder() / "timings" / f"{key}.json", probe()
-    with contextlib.suppress(UserError, OSError, LookupError, TypeError, ValueError, OverflowError):
+    with contextlib.suppress(UserError, OSError, LookupError, TypeError):
         saved = read_json(path)
-        verify = {int(size): float(cost) for size, cost in saved["verify"]}
-        costs = Costs(float(saved["draft"]), float(saved["level"]), verify)
-        whole = saved["checksum"] == zlib.crc32(repr(costs).encode())
+        whole = saved["checksum"] == zlib.crc32(repr(saved["times"]).encode())
         if whole and not again and saved["probe"] <= BUSY * now + 1e-3:
-            return costs
-    costs = time_it()
-    saved = {"draft": costs.draft, "level": costs.level, "verify": list(costs.verify.items())}
-    saved |= {"checksum": zlib.crc32(repr(costs).encode()), "probe": max(now, probe())}
+            return saved["times"]
+    saved = {"times": (times := time_it()), "probe": max(now, probe())}
+    saved["checksum"] = zlib.crc32(repr(times).encode())
     with contextlib.suppress(UserError):  # a read-only home only means timing it again next time
         write_files(path.parent, {path.name: json_file(saved)})
-    return costs
+    return times

@@ -29,6 +29,7 @@ from support.runtime import Runtime
 # It is left out where searching a whole block would take more than this share of a plain step.
 DEAREST_SEARCH = 0.75
 GPU_LOOKUP_DEPTH = 5  # a round of one size runs every level, and each is some 20 launches
+_ALONE: Any = {"drafter": None, "extras": None}  # the options for a tree from lookup alone
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Engine:
     def __post_init__(self) -> None:
         self.known: dict[object, Costs] = {}
         self.copies: dict[object, Any] = {}
+        self.runtime.backend.tune(self.target, self.runtime, self.recalibrate)
 
     @staticmethod
     def of(networks: Networks, flags: DecodingFlags, capacity: int) -> "Engine":
@@ -96,11 +98,12 @@ class Engine:
         if self.runtime.device.type == "cpu" and not self.whole_graphs():  # few rows pay there
             small = hasattr(options.get("drafter", self.drafter), "model")
             options.setdefault("width", 2 if small else 3)
-        return self.tree(max(default_sizes(self.runtime)), rounded=True, **options)
+        rounded = getattr(self.target, "rounding_pays", True)
+        return self.tree(max(default_sizes(self.runtime)), rounded=rounded, **options)
 
     def describe(self, proposer: TreeProposer) -> tuple[object, ...]:
         """All that a round's cost depends on, but for the runtime and the tree's size."""
-        backend, sampler = self.runtime.backend, Sampler(min(self.sampler.temperature, 1e-9))
+        backend, sampler = self.runtime.backend, calibrate.typical(self.sampler)
         packed = (vars(m).get("packed") for m in self.target.modules())
         parts = self.target, getattr(proposer, "drafter", None), backend.search(proposer, sampler)
         return (
@@ -110,7 +113,7 @@ class Engine:
             proposer.slots and proposer.drafter.config,
             proposer.vocabulary is not None and len(proposer.vocabulary),
             (bool(proposer.head), proposer.use_lookup, proposer.width, proposer.depth),
-            sampler,  # its other settings are left out: a call may change them
+            (sampler, getattr(self.target, "rounding_pays", None)),
         )
 
     def hooked(self) -> bool:
@@ -123,9 +126,12 @@ class Engine:
         eager = replace(self.runtime, compile=False)
         with eager.threads_for(self.target.config):
             if (key := repr((str(eager), self.describe(proposer)))) not in self.known:
-                time_it = partial(time_sizes, proposer, Sampler(self.sampler.temperature), eager)
+                lookup, sampler = self._largest(**_ALONE), calibrate.typical(self.sampler)
+                time_it = partial(time_sizes, proposer, lookup, sampler, eager)
                 probe = partial(calibrate.probe_seconds, self.target, eager)
-                self.known[key] = remembered(key, time_it, self.recalibrate, probe)
+                draft, level, looking, *verify = remembered(key, time_it, self.recalibrate, probe)
+                sizes = dict(zip(default_sizes(eager), verify, strict=False))
+                self.known[key] = Costs(draft, level, sizes, looking)
         return self.known[key]
 
     def paced(self, **options: Any) -> Decoder:
@@ -143,7 +149,7 @@ class Engine:
         key = (str(self.runtime), self.describe(proposer), proposer.size)
         if not self.hooked():
             time_it = partial(calibrate.time_round, decoder, self.runtime)
-            pacer.costs = remembered(key, time_it, self.recalibrate)
+            pacer.costs = Costs(0, 0, {proposer.size: remembered(key, time_it, self.recalibrate)})
         return decoder
 
     def default(self, paper: bool = False, size: int | None = None) -> Decoder:
@@ -159,8 +165,7 @@ class Engine:
 
 
 def _lookup(engine: Engine, size: int | None = None) -> Decoder:
-    alone: Any = {"drafter": None, "extras": None}
-    return engine.decoder(engine.tree(size, **alone)) if size else engine.paced(**alone)
+    return engine.decoder(engine.tree(size, **_ALONE)) if size else engine.paced(**_ALONE)
 
 
 # The ways to draft, for sample.py's --proposer and bench.py's --methods. Add yours here. One that

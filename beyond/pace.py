@@ -26,6 +26,7 @@ class Costs:
     draft: float  # the drafter's pass
     level: float  # each level of the tree
     verify: dict[int, float]  # for each size of draft, the anchor included
+    lookup: float = 0.0  # each level of a tree from lookup alone
 
 
 class Pacer:

@@ -22,6 +22,7 @@ from cpu.kernel import Norm, Packed, Prefetching
 from cpu.layers import DrafterInC, EagleInC, InC, TargetInC
 from cpu.round import DecoderInC, SamplerInC
 from cpu.search import SearchInC
+from cpu.tuning import tune
 from drafter import Drafter
 from formats.configs import ForeignConfig
 from model import Target
@@ -84,6 +85,10 @@ class CpuBackend(Backend):
         ours = any(isinstance(part, Packed | Norm) for part in module.modules())
         return packing.unpacked(module) if ours else module
 
+    def tune(self, target: Any, runtime: Any, again: bool) -> None:
+        if isinstance(target, TargetInC):
+            tune(target, runtime, again)
+
     def search(self, proposer: Any, sampler: Sampler) -> Any:
         if type(proposer) is not TreeProposer or not isinstance(proposer.target, TargetInC):
             return proposer
@@ -103,6 +108,5 @@ class CpuBackend(Backend):
         if isinstance(target, TargetInC) and type(sampler) is Sampler:
             with unless_unfit():
                 sampler = SamplerInC.of(sampler)
-                if sampler.repetition_penalty == 1:
-                    return DecoderInC(target, proposer, sampler, capacity)
+                return DecoderInC(target, proposer, sampler, capacity)
         return super().decoder(target, proposer, sampler, capacity)

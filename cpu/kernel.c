@@ -8,9 +8,10 @@
 //   BFLOAT16   a lane holds two outputs' weights. Each is the top half of a float32.
 //   FLOAT16    the outputs' weights in order. One instruction widens half of them.
 //   FLOAT32    the same, in two vectors
-//   INT8       rounded, for guesses only. A lane holds two outputs' weights for two inputs. x is
-//              rounded to 16 bits, and whole numbers are multiplied at twice the rate of floats.
+//   INT8       rounded, for guesses only. Half a lane holds one output's weights for two inputs.
+//              x is rounded too, and bytes are multiplied at up to four times the rate of floats.
 
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -23,16 +24,23 @@
 #endif
 #ifdef X86
 #include <immintrin.h>
+#elif LANES == 4 && defined __aarch64__
+#define NEON
+#include <arm_neon.h>
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 12")  // so that an array of sums can live in registers
+#ifdef __clang__  // unrolled, an array of sums can live in registers
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 12")
+#endif
 
 #define VECTOR(bytes) __attribute__((vector_size(bytes * LANES), aligned(2), may_alias))
 typedef float floats VECTOR(4);
 typedef int ints VECTOR(4);
 typedef unsigned pairs VECTOR(4);
-typedef short shorts VECTOR(4);
+typedef unsigned short shorts VECTOR(4);
 typedef unsigned short halves VECTOR(2);
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
@@ -43,6 +51,12 @@ INLINE float total(floats v) {
     float sum = 0;
     for (int i = 0; i < LANES; i++) sum += v[i];
     return sum;
+}
+
+INLINE float highest(floats v) {
+    float top = v[0];
+    for (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
+    return top;
 }
 
 INLINE floats larger(floats a, floats b) {  // b, if either is NaN
@@ -63,19 +77,25 @@ INLINE void store(float *to, floats v, long n) {
     else { floats copy = v; memcpy(to, &copy, n * sizeof(float)); }
 }
 
-// Two things that x86 does in one instruction. `pair_sums` multiplies shorts, and adds neighbours.
+// Two things that each chip does its own way. `pair_sums` multiplies bytes, w's being under 128 and
+// x's signed, and adds neighbours.
 #ifdef X86
 typedef long long wide VECTOR(4);
 typedef long long narrow VECTOR(2);
 INLINE floats widened(halves h) { return X86(cvtph_ps)((narrow)h); }
-INLINE pairs pair_sums(pairs a, pairs b) { return (pairs)X86(madd_epi16)((wide)a, (wide)b); }
+INLINE shorts pair_sums(shorts w, shorts x) { return (shorts)X86(maddubs_epi16)((wide)w, (wide)x); }
+#elif defined NEON
+INLINE floats widened(halves h) { return vcvt_f32_f16((float16x4_t)h); }
+INLINE shorts pair_sums(shorts w, shorts x) {
+    int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
+    return (shorts)vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+}
 #else
 INLINE floats widened(halves h) {  // of finite numbers: move the bits, and correct the exponent
     return (floats)((ints)(__builtin_convertvector(h, pairs) << 16) >> 3 & ~0x70000000) * 0x1p112f;
 }
-INLINE pairs pair_sums(pairs a, pairs b) {
-    ints low = ((ints)(a << 16) >> 16) * ((ints)(b << 16) >> 16);
-    return (pairs)(low + ((ints)a >> 16) * ((ints)b >> 16));
+INLINE shorts pair_sums(shorts w, shorts x) {
+    return (w & 255) * (((x & 255) ^ 128) - 128) + (w >> 8) * ((x >> 8 ^ 128) - 128);
 }
 #endif
 
@@ -90,12 +110,11 @@ typedef struct {
 INLINE long columns(Matrix w) { return w.kind == INT8 ? groups(w.inputs, 2) : w.inputs; }
 INLINE long vectors(long kind) { return kind == FLOAT32 ? 2 : 1; }  // in a column
 
-// Column k's weights for a panel's first LANES outputs, or for its second. INT8 gives shorts.
+// Column k's weights for a panel's first LANES outputs, or for its second.
 INLINE floats weights(long kind, const pairs *w, long k, int second) {
     if (kind == BFLOAT16) return second ? (floats)(w[k] & 0xffff0000) : (floats)(w[k] << 16);
     if (kind == FLOAT16) return widened(((const halves *)w)[2 * k + second]);
-    if (kind == FLOAT32) return (floats)w[2 * k + second];
-    return (floats)((shorts)(w[k] << 8 * !second) >> 8);
+    return (floats)w[2 * k + second];
 }
 
 // A tile's rows have two sums each, which have to stay in registers beside the weights and x.
@@ -110,37 +129,39 @@ enum {
     BLOCK = 96,                    // rows of x that meet all of w before the next do
     STRIP = 64,                    // columns
     AHEAD = 128,                   // how many columns of w are on their way from memory
-    PAGE = 4096,                   // bytes
-    LENGTH = 32000,                // of a row of x, once it is rounded for INT8
+    LINE = 64, PAGE = 4096,        // bytes
 };
-typedef float Strip[ROWS][STRIP];  // x is copied into these, so that one pointer finds every row
-typedef struct { float units[BLOCK]; Strip strips[]; } Tiles;
 
-INLINE floats add_product(long kind, floats sum, const float *x, floats w) {
-    if (kind != INT8) return sum + *x * w;
-    unsigned both;
-    memcpy(&both, x, sizeof both);
-    return (floats)((pairs)sum + pair_sums((pairs){0} + both, (pairs)w));
-}
+// For INT8, a strip of x and one of w are each scaled to LENGTH at most. Once rounded, they are no
+// longer than 181, so by Cauchy-Schwarz their product fits a short, however it wraps on the way.
+// OFFSET is added to each weight, since x86 wants one factor unsigned.
+enum { LENGTH = 175, OFFSET = 64 };
 
-// Adds column k of a strip, times its weights, to the sums. It also asks for what is `ahead`.
+typedef struct {  // x is copied into these, so that one pointer finds every row
+    _Alignas(64) float x[ROWS][STRIP];  // for INT8, each holds two bytes, twice
+    float units[ROWS];                  // what 1 stands for in those,
+    unsigned short starts[ROWS];        // and what undoes the offsets
+} Strip;
+
+// Adds column k of a strip, times its weights, to the sums.
 INLINE void column(
-    long kind, int rows, floats *low, floats *high, const Strip *x, const pairs *w, long k,
-    uintptr_t ahead
+    long kind, int rows, floats *low, floats *high, shorts *whole, const Strip *of, const pairs *w,
+    long k
 ) {
-    // Into L2, which can await more lines at once than L1. Past an array's end, this does nothing.
-    __builtin_prefetch((void *)ahead, 0, 2);
-    if (kind == FLOAT32 && LANES == 16) __builtin_prefetch((void *)(ahead + 64), 0, 2);
-    if (rows > 6) {  // now the arithmetic is the limit, and must not wait even for the L2 cache
-        __builtin_prefetch((void *)((uintptr_t)(x + 1) + k * ROWS * sizeof(float)));
-        __builtin_prefetch((void *)((uintptr_t)w + (k + 16) * vectors(kind) * sizeof(pairs)));
-    }
-    floats first = weights(kind, w, k, 0), second = weights(kind, w, k, 1);
-    UNROLLED for (int i = 0; i < rows; i++) {
-        low[i] = add_product(kind, low[i], &(*x)[i][k], first);
-        high[i] = add_product(kind, high[i], &(*x)[i][k], second);
-    }
+    UNROLLED for (int i = 0; i < rows; i++)
+        if (kind == INT8) {
+            unsigned twice;
+            memcpy(&twice, &of->x[i][k], sizeof twice);
+            whole[i] += pair_sums((shorts)w[k], (shorts)((pairs){0} + twice));
+        } else {
+            low[i] += of->x[i][k] * weights(kind, w, k, 0);
+            high[i] += of->x[i][k] * weights(kind, w, k, 1);
+        }
 }
+
+// Where memory is the limit, most chips bring more of it when the next four pages are fetched side
+// by side. Others want one stream, marked as used only once. tuning.py times both.
+int one_stream;
 
 // A tile of x times one panel. It is inlined for each kind and count of rows, so the sums are
 // registers. Meanwhile it fetches from `ahead` on: `pace` bytes for each column.
@@ -149,24 +170,38 @@ INLINE void tile(
     uintptr_t ahead, long pace, int alone
 ) {
     floats low[ROWS] = {0}, high[ROWS] = {0};
+    long bytes = vectors(kind) * sizeof(pairs), in_line = groups(LINE, bytes);
+    int once = alone && one_stream, paged = alone && !one_stream && rows <= SPARE;
+    uintptr_t step = paged ? PAGE + in_line * pace / 4 : in_line * pace;
     for (long start = 0; start < K; start += STRIP, x++, w += STRIP * vectors(kind)) {
-        long count = least(STRIP, K - start);
-        if (alone && rows <= SPARE) {
-            // Memory is the limit, and four streams bring more than one: so the next four pages
-            // are fetched side by side.
-            uintptr_t pages = (ahead | (4 * PAGE - 1)) + 1, turn = ahead % (4 * PAGE) / 4;
-            for (long k = 0; k < count; k++, turn += PAGE + pace / 4)
-                column(kind, rows, low, high, x, w, k, pages + turn % (4 * PAGE));
-        } else
-            for (long k = 0; k < count; k++)
-                column(kind, rows, low, high, x, w, k, ahead + k * pace);
+        uintptr_t from = paged ? (ahead | (4 * PAGE - 1)) + 1 : ahead;
+        uintptr_t turn = paged ? ahead % (4 * PAGE) / 4 : 0;
+        long count = least(STRIP, K - start), k = 0;
+        shorts whole[ROWS];
+        UNROLLED for (int i = 0; i < rows; i++) whole[i] = (shorts){0} + x->starts[i];
+        for (; k + in_line <= count; k += in_line, turn += step) {
+            // L2 can await more lines than L1. Past an array's end, a prefetch does nothing.
+            UNROLLED for (long byte = 0; byte < bytes; byte += LINE)
+                if (once) __builtin_prefetch((void *)(from + turn + byte), 0, 0);
+                else __builtin_prefetch((void *)(from + turn % (4 * PAGE) + byte), 0, 2);
+            if (rows > 6) {  // now the arithmetic is the limit, and must not wait even for L2
+                __builtin_prefetch((void *)((uintptr_t)(x + 1) + k * ROWS * sizeof(float)));
+                __builtin_prefetch((void *)((uintptr_t)w + (k + 16) * bytes));
+            }
+            UNROLLED for (long j = 0; j < in_line; j++) column(kind, rows, low, high, whole, x, w, k + j);
+        }
+        for (; k < count; k++) column(kind, rows, low, high, whole, x, w, k);
+        UNROLLED for (int i = 0; i < rows * (kind == INT8); i++) {
+            low[i] += x->units[i] * __builtin_convertvector((ints)((pairs)whole[i] << 16) >> 16, floats);
+            high[i] += x->units[i] * __builtin_convertvector((ints)whole[i] >> 16, floats);
+        }
         ahead += count * pace;
     }
     UNROLLED for (int i = 0; i < rows; i++) sums[i][0] = low[i], sums[i][1] = high[i];
 }
 
 static long matmul_room(long M, long K) {
-    return BLOCK + groups(least(M, BLOCK), ROWS) * groups(K, STRIP) * ROWS * STRIP;
+    return groups(least(M, BLOCK), ROWS) * groups(K, STRIP) * sizeof(Strip) / sizeof(float);
 }
 
 static float squared(const float *x, long K) {
@@ -176,37 +211,56 @@ static float squared(const float *x, long K) {
 }
 
 // |x|, or a little more where its squares would vanish.
-INLINE float length(const float *x, long K) { return __builtin_sqrtf(squared(x, K) + 1e-30f); }
+INLINE float length(const float *x, long K) { return sqrtf(squared(x, K) + 1e-30f); }
 
-INLINE pairs nearest(floats x) { return (pairs)(x + 0x1.8p23f); }  // in its low 16 bits
+INLINE floats magnitude(floats x) { return (floats)((pairs)x & 0x7fffffff); }
+INLINE floats nearest(floats x) { return x + 0x1.8p23f - 0x1.8p23f; }  // whole number
 
-// Rows of x, shared evenly between as few tiles as will hold them. For INT8, each is scaled to
-// LENGTH: then every number fits a short, and by Cauchy-Schwarz every sum an int, if K < 2^18.
-static void copy_tiles(Tiles *to, const float *x, long rows, Matrix w) {
+// Rounds x (K,) into row i of the strips. Returns how far that moved it, or a little more.
+static float round_row(Strip *to, long i, const float *x, long K) {
+    floats errors = {0};
+    for (; K > 0; K -= 2 * STRIP, x += 2 * STRIP, to++) {
+        long count = least(K, 2 * STRIP);
+        floats tops = {0};
+        for (long k = 0; k < count; k += LANES) tops = larger(magnitude(load(x + k, count - k)), tops);
+        float unit = length(x, count) / LENGTH, top = highest(tops) / 127;
+        to->units[i] = unit = top > unit ? top : unit;
+        int whole[2 * STRIP] = {0}, sum = 0;
+        for (long k = 0; k < count; k += LANES) {
+            floats given = load(x + k, count - k), rounded = nearest(given * (1 / unit));
+            errors += (given - rounded * unit) * (given - rounded * unit);
+            *(ints *)(whole + k) = __builtin_convertvector(rounded, ints);
+        }
+        for (long k = 0; k < STRIP; k++) {
+            unsigned twice = ((whole[2 * k] & 255) | (whole[2 * k + 1] & 255) << 8) * 0x10001u;
+            memcpy(&to->x[i][k], &twice, sizeof twice);
+            sum += (signed char)whole[2 * k] + (signed char)whole[2 * k + 1];
+        }
+        to->starts[i] = -OFFSET * sum;
+    }
+    return sqrtf(total(errors) + 1e-30f);
+}
+
+// Rows of x, shared evenly between as few tiles as will hold them.
+static void copy_tiles(Strip *to, const float *x, long rows, Matrix w) {
     long K = w.inputs, tiles = groups(rows, ROWS);
-    Strip *strips = to->strips;
-    for (long t = 0, m = 0; t < tiles; t++, strips += groups(columns(w), STRIP))
+    for (long t = 0, m = 0; t < tiles; t++, to += groups(columns(w), STRIP))
         for (long i = 0; m < rows * (t + 1) / tiles; i++, m++, x += K)
-            if (w.kind == INT8) {
-                float scale = 1 / (to->units[m] = length(x, K) / LENGTH);
+            if (w.kind == INT8) round_row(to, i, x, K);
+            else
                 for (long k = 0; k < K; k += LANES)
-                    *(halves *)&strips[k / 2 / STRIP][i][k / 2 % STRIP] =
-                        __builtin_convertvector(nearest(load(x + k, K - k) * scale), halves);
-            } else
-                for (long k = 0; k < K; k += LANES)
-                    *(floats *)&strips[k / STRIP][i][k % STRIP] = load(x + k, K - k);
+                    *(floats *)&to[k / STRIP].x[i][k % STRIP] = load(x + k, K - k);
 }
 
 // Those tiles times panel p, into y.
-static void multiply(float *y, long stride, const Tiles *of, long rows, Matrix w, long p, int add) {
+static void multiply(float *y, long stride, const Strip *x, long rows, Matrix w, long p, int add) {
     long K = columns(w), bytes = vectors(w.kind) * sizeof(pairs), tiles = groups(rows, ROWS);
-    long pace = groups(bytes, tiles);
+    long pace = tiles == 1 ? bytes : groups(bytes, tiles);
     const pairs *panel = w.panels + p * K * vectors(w.kind);
-    const Strip *x = of->strips;
     for (long t = 0, m = 0; t < tiles; t++, x += groups(K, STRIP)) {
         // One tile fetches just ahead of itself. Several share the fetching of the next panel.
         uintptr_t ahead = (uintptr_t)panel + (tiles == 1 ? AHEAD * bytes : K * (bytes + t * pace));
-        long count = rows * (t + 1) / tiles - m;
+        long count = tiles == 1 ? rows : rows * (t + 1) / tiles - m;  // a division is slow
         floats sums[ROWS][2];
         #define OF(k, n) if (w.kind == k) tile(k, n, x, panel, K, sums, ahead, pace, tiles == 1)
         #define TILE(n) if (n <= ROWS && count == n) { \
@@ -216,9 +270,7 @@ static void multiply(float *y, long stride, const Tiles *of, long rows, Matrix w
         for (long i = 0; i < count; i++, m++, y += stride)
             for (long half = 0, n = 2 * p * LANES; half < 2 && n < w.outputs; half++, n += LANES) {
                 floats sum = sums[i][half];
-                if (w.kind == INT8)
-                    sum = __builtin_convertvector((ints)sum, floats) * of->units[m]
-                        * *(const floats *)(w.units + n);
+                if (w.kind == INT8) sum *= *(const floats *)(w.units + n);
                 if (w.bias) sum += load(w.bias + n, w.outputs - n);
                 if (add) sum += load(y + n, w.outputs - n);
                 store(y + n, sum, w.outputs - n);
@@ -232,8 +284,8 @@ static void multiply(float *y, long stride, const Tiles *of, long rows, Matrix w
 // that threads finish together even if one is slower.
 static void matmul(Worker *w, float *y, long stride, const float *x, long M, Matrix by, int add) {
     long panels = groups(by.outputs, 2 * LANES), items = groups(M, BLOCK) * panels, copied = -1;
-    long runs = least(items, 4 * w->team->threads);
-    Tiles *tiles = (Tiles *)w->scratch;
+    long runs = least(items, most(1, 4 * w->team->threads - 4));
+    Strip *tiles = (Strip *)w->scratch;
     #define START(run) (items - items * (runs - (run)) * (runs - (run)) / (runs * runs))
     SHARE(run, runs) for (long item = START(run), end = START(run + 1); item < end; item++) {
         long m = item / panels * BLOCK, rows = least(BLOCK, M - m);
@@ -279,31 +331,35 @@ int pack(const float *x, float *y, long K, long N, int threads) {
 
 typedef struct { Matrix from; pairs *panels; float *units, *slack; } Rounding;
 
-// From any other kind to INT8. An output of the result is within slack·|x| of the true one:
+// From any other kind to INT8. With x̂ for the rounded x, and ŵ for an output's rounded weights,
 //
-//   w·x - ŵ·x̂ = (w - ŵ)·x + ŵ·(x - x̂),  |w - ŵ| is measured,  and  |x - x̂| ≤ √K |x| / 2 LENGTH.
+//   w·x - ŵ·x̂ = (w - ŵ)·x + ŵ·(x - x̂),  which is within  slack·(|x| + LEVER |x - x̂|).
 //
 // All the roundings to float32, in both products and here, add less than (K + 8) 2^-22 |w| |x|.
+enum { LEVER = 40 };  // about |w| / |w - ŵ|, so that one slack serves both terms
+
 static void rounding(Worker *w, const void *job) {
     const Rounding *r = job;
     long K = r->from.inputs, kind = r->from.kind;
-    float of_x = __builtin_sqrtf(K) / (2 * LENGTH) + (K + 8) * 0x1p-22f;
     SHARE(p, groups(r->from.outputs, 2 * LANES)) for (int half = 0; half < 2; half++) {
         const pairs *from = r->from.panels + p * K * vectors(kind);
-        floats top = (floats){0} + 1e-30f, errors = top, squares = top;
-        for (long k = 0; k < K; k++)
-            top = larger((floats)((pairs)weights(kind, from, k, half) & 0x7fffffff), top);
-        floats unit = top / 127, scale = 1 / unit;
+        floats unit = (floats){0} + 1e-30f, errors = unit, squares = unit, strip = unit;
+        for (long k = 0; k < K; k++) {  // for now, the unit's square
+            floats square = weights(kind, from, k, half) * weights(kind, from, k, half);
+            strip = strip * (float)(k % (2 * STRIP) > 0) + square;
+            unit = larger(strip * (1.f / LENGTH / LENGTH), larger(square * (1.f / 63 / 63), unit));
+        }
+        for (long i = 0; i < LANES; i++) unit[i] = sqrtf(unit[i]);
         for (long k = 0; k < K; k++) {
-            floats weight = weights(kind, from, k, half);
-            pairs whole = nearest(weight * scale);
-            floats error = weight - ((floats)whole - 0x1.8p23f) * unit;
-            errors += error * error, squares += weight * weight;
-            r->panels[p * groups(K, 2) + k / 2] |= (whole & 0xff) << (k % 2 * 16 + half * 8);
+            floats weight = weights(kind, from, k, half), whole = nearest(weight * (1 / unit));
+            errors += (weight - whole * unit) * (weight - whole * unit), squares += weight * weight;
+            pairs byte = ((pairs)__builtin_convertvector(whole, ints) + OFFSET) & 127;
+            r->panels[p * groups(K, 2) + k / 2] |= byte << (half * 16 + k % 2 * 8);
         }
         for (long i = 0, n = (2 * p + half) * LANES; i < LANES; i++, n++) {
-            float error = __builtin_sqrtf(errors[i]), size = __builtin_sqrtf(squares[i]) + error;
-            r->units[n] = unit[i], r->slack[n] = error + size * of_x;
+            float error = sqrtf(errors[i]), size = sqrtf(squares[i]) + error;
+            error = error < size / LEVER ? size / LEVER : error;
+            r->units[n] = unit[i], r->slack[n] = error + size * (K + 8) * 0x1p-22f;
         }
     }
 }
@@ -316,7 +372,7 @@ int to_int8(const Matrix *from, pairs *panels, float *units, float *slack, int t
 // RMSNorm of M rows, with or without a gain. Each of torch's several calls outlasts all of this.
 void norm(const float *x, const float *gain, float *y, long M, long K, float eps) {
     for (long m = 0; m < M; m++, x += K, y += K) {
-        float scale = 1 / __builtin_sqrtf(squared(x, K) / K + eps);
+        float scale = 1 / sqrtf(squared(x, K) / K + eps);
         for (long k = 0; k < K; k += LANES) {
             floats scaled = load(x + k, K - k) * scale;
             if (gain) scaled *= load(gain + k, K - k);

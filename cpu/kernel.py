@@ -58,7 +58,7 @@ def build(lanes: int) -> ctypes.CDLL:
     except OSError:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             library = os.path.join(folder, "kernel.so")
-            command += [str(here / name) for name in _UNITS] + ["-o", library]
+            command += [str(here / name) for name in _UNITS] + ["-lm", "-o", library]
             subprocess.run(command, check=True, capture_output=True, timeout=120)
             built = ctypes.CDLL(library)
             code = Path(library).read_bytes()
@@ -183,7 +183,7 @@ class Prefetching(Packed):
 
 
 class Rounded(Prefetching):
-    """A copy of a packed layer in 8 bits, whose output i is within slack[i]·|x| of that one's."""
+    """A copy of a packed layer in 8 bits. `rounding` in kernel.c bounds its errors by `slack`."""
 
     def __init__(self, exact: Prefetching) -> None:
         Packed.__init__(self)
@@ -200,7 +200,7 @@ class Rounded(Prefetching):
         return matrix
 
     def unpack(self) -> Tensor:
-        whole = self.packed.permute(0, 4, 2, 1, 3).flatten(0, 2).flatten(1)
+        whole = self.packed.permute(0, 3, 2, 1, 4).flatten(0, 2).flatten(1) - 64
         return (whole * self.units[:, None])[: self.outputs, : self.inputs]
 
 

@@ -31,7 +31,7 @@ typedef struct {
     const float *given;      // EAGLE-3's (M, 2H), which its q, k and v read in place of `normed`
     float *x, *features;     // (M, H), which is updated in place, and (M, T, H)
     float *normed, *qkv, *heads, *gate_up, *active;  // between the boxes
-    long (*spans)[2], more_room;
+    long more_room;
     long first;  // the cache row at which the S keys begin
 } Pass;
 
@@ -80,99 +80,111 @@ static void rotate(Worker *w, const Pass *p, const Layer *layer, Cached cache) {
     }
 }
 
-// For each row of the mask: the keys that it all sees end at [0], and those that it sees at [1].
-static void find_spans(Worker *w, const Pass *p) {
-    long R = p->h / p->g * p->N, keys = p->S + p->fresh;
-    SHARE(text, p->b) for (long r = 0; r < R; r++) {
-        long row = text * p->bias_stride + r * keys, clear = p->bias ? 0 : keys, end = keys;
-        while (clear < keys && p->bias[row + clear] == 0) clear++;
-        while (end > clear && p->bias[row + end - 1] == -__builtin_inff()) end--;
-        p->spans[text * R + r][0] = clear, p->spans[text * R + r][1] = end;
-    }
+// Attention takes a few queries that share a key head, and reads each key and value once for them.
+enum { QUERIES = 3, AT_ONCE = 4 };  // their 12 sums stay in registers
+typedef struct { const float *old, *new; long S, count, width; } Rows;  // cached, and then fresh
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+INLINE const float *row(Rows of, long s, long d) {
+    return s < of.S ? of.old + s * d : of.new + (s - of.S) * of.width;
 }
 
-// In attention each lane is one query, so a key or a value is read once for all of them.
-enum { AT_ONCE = 8, KEY_BLOCK = 64 };
-typedef struct { const float *keys, *values; long count, stride; } Stretch;
+// The totals of four vectors.
+INLINE quad totals(const floats *v) {
+    quad sums[4], halved[2];
+    UNROLLED for (int j = 0; j < 4; j++) {
+        sums[j] = *(const quad *)(v + j);
+        UNROLLED for (int i = 1; i < LANES / 4; i++) sums[j] += ((const quad *)(v + j))[i];
+    }
+    UNROLLED for (int j = 0; j < 2; j++) {
+        quad a = sums[2 * j], b = sums[2 * j + 1];
+        halved[j] = (quad){a[0], a[1], b[0], b[1]} + (quad){a[2], a[3], b[2], b[3]};
+    }
+    quad a = halved[0], b = halved[1];
+    return (quad){a[0], a[2], b[0], b[2]} + (quad){a[1], a[3], b[1], b[3]};
+}
 
-static void dot_keys(floats *scores, const floats *q, Stretch of, long d) {
-    for (long s = 0; s < of.count; s += AT_ONCE) {
+INLINE void dot_keys(float **scores, const float **q, Rows keys, Rows values, long d) {
+    for (long s = 0; s < keys.count; s += AT_ONCE) {
         const float *key[AT_ONCE];
-        floats sums[AT_ONCE] = {0};
-        UNROLLED for (int j = 0; j < AT_ONCE; j++)
-            key[j] = of.keys + least(s + j, of.count - 1) * of.stride;
-        uintptr_t later = (uintptr_t)(key[0] + 2 * AT_ONCE * of.stride);
-        uintptr_t values = (uintptr_t)(of.values + s * of.stride);
-        for (long i = 0; i < d; i += 2) {  // d is even. Each turn uses 64 bytes, and fetches 64.
-            __builtin_prefetch((void *)(later + i * 32));
-            __builtin_prefetch((void *)(values + i * 32), 0, 2);
-            UNROLLED for (int j = 0; j < AT_ONCE; j++) sums[j] += key[j][i] * q[i];
-            UNROLLED for (int j = 0; j < AT_ONCE; j++) sums[j] += key[j][i + 1] * q[i + 1];
+        floats sums[QUERIES][AT_ONCE] = {0};
+        UNROLLED for (int j = 0; j < AT_ONCE; j++) key[j] = row(keys, least(s + j, keys.count - 1), d);
+        uintptr_t later = (uintptr_t)key[0] + 4 * AT_ONCE * d * 4, value = (uintptr_t)row(values, s, d);
+        for (long i = 0; i < d; i += LANES) {
+            for (long byte = 0; byte < AT_ONCE * sizeof(floats); byte += LINE) {
+                __builtin_prefetch((void *)(later + i * AT_ONCE * 4 + byte));
+                __builtin_prefetch((void *)(value + i * AT_ONCE * 4 + byte), 0, 2);
+            }
+            long n = d % LANES ? d - i : LANES;
+            UNROLLED for (int j = 0; j < AT_ONCE; j++) UNROLLED for (int r = 0; r < QUERIES; r++)
+                sums[r][j] += load(q[r] + i, n) * load(key[j] + i, n);
         }
-        UNROLLED for (int j = 0; j < AT_ONCE; j++) scores[s + j] = sums[j];
+        UNROLLED for (int r = 0; r < QUERIES; r++) *(quad *)(scores[r] + s) = totals(sums[r]);
     }
 }
 
-// Leaves the numerators in `scores`, and returns the denominator.
-static floats softmax(floats *scores, long count) {
-    floats top = (floats){0} - 1e30f, sum = (floats){0} + 1e-30f;  // for a row that sees nothing
-    for (long s = 0; s < count; s++) top = larger(scores[s], top);
-    for (long s = 0; s < count; s++) sum += scores[s] = exponential(scores[s] - top);
-    return sum;
+// Leaves the softmax's numerators in `scores`, which has room for a whole last vector.
+static void exponentials(float *scores, const float *bias, long count, float scale) {
+    floats *v = (floats *)scores, tops = (floats){0} - 1e30f;  // for a row that sees nothing
+    for (long s = count; s % LANES; s++) scores[s] = -INFINITY;
+    for (long s = 0; s < count; s += LANES) {
+        v[s / LANES] = v[s / LANES] * scale + (bias ? load(bias + s, count - s) : (floats){0});
+        tops = larger(v[s / LANES], tops);
+    }
+    float top = highest(tops);
+    for (long i = 0; i < groups(count, LANES); i++) v[i] = exponential(v[i] - top);
 }
 
-INLINE void add_columns(int n, floats *out, const floats *shares, const float *v, Stretch of) {
-    floats sums[AT_ONCE];
-    UNROLLED for (int j = 0; j < n; j++) sums[j] = out[j];
-    for (long s = 0; s < least(KEY_BLOCK, of.count); s++, v += of.stride)
-        UNROLLED for (int j = 0; j < n; j++) sums[j] += v[j] * shares[s];
-    UNROLLED for (int j = 0; j < n; j++) out[j] = sums[j];
-}
-
-static void add_values(floats *out, const floats *shares, Stretch of, long d) {
-    for (long s = 0; of.count > 0; s += KEY_BLOCK, of.count -= KEY_BLOCK) {
-        const float *v = of.values + s * of.stride;
-        long i = 0;
-        for (; i + AT_ONCE <= d; i += AT_ONCE) add_columns(AT_ONCE, out + i, shares + s, v + i, of);
-        for (; i < d; i++) add_columns(1, out + i, shares + s, v + i, of);
+// Both sums go key by key, so a hidden key, which adds 0, changes no rounding.
+INLINE void add_values(float **out, float **shares, Rows values, long d) {
+    float all[QUERIES] = {0};
+    for (long s = 0; s < values.count; s++)
+        UNROLLED for (int r = 0; r < QUERIES; r++) all[r] += shares[r][s];
+    for (long i = 0; i < d; i += AT_ONCE * LANES) {
+        floats sums[QUERIES][AT_ONCE] = {0};
+        long n = d % (AT_ONCE * LANES) ? d - i : AT_ONCE * LANES;
+        for (long s = 0; s < values.count; s++) {
+            const float *value = row(values, s, d) + i;
+            UNROLLED for (int j = 0; j < AT_ONCE; j++) UNROLLED for (int r = 0; r < QUERIES; r++)
+                if (j * LANES < n) sums[r][j] += shares[r][s] * load(value + j * LANES, n - j * LANES);
+        }
+        UNROLLED for (int j = 0; j < AT_ONCE; j++) UNROLLED for (int r = 0; r < QUERIES; r++)
+            if (j * LANES < n) store(out[r] + i + j * LANES, sums[r][j] / (all[r] + 1e-30f), n - j * LANES);
     }
 }
 
-// softmax(q kᵀ / √d + bias) v. As in model.Mask, the heads that share a key head are R rows of one.
-static void attend(Worker *w, const Pass *p, Cached cache) {
-    long N = p->N, h = p->h, g = p->g, d = p->d, R = h / g * N, width = (h + 2 * g) * d;
-    floats *q = (floats *)w->scratch, *out = q + d, *scores = out + d;
-    SHARE(item, p->b * g * groups(R, LANES)) {
-        long first = item % groups(R, LANES) * LANES, lanes = least(LANES, R - first);
-        long group = item / groups(R, LANES) % g, text = item / groups(R, LANES) / g;
-        long token[LANES], head[LANES], end = 0, (*spans)[2] = p->spans + text * R + first;
-        memset(q, 0, 2 * d * sizeof(floats));
-        for (long r = 0; r < lanes; r++) {
-            token[r] = text * N + (first + r) % N, head[r] = group * (h / g) + (first + r) / N;
-            for (long i = 0; i < d; i++) q[i][r] = p->qkv[token[r] * width + head[r] * d + i];
-            if (spans[r][1] > end) end = spans[r][1];
+// softmax(q kᵀ / √d + bias) v. The heads that share a key head are R queries of one.
+INLINE void attend_with(long d, Worker *w, const Pass *p, Cached cache) {
+    long N = p->N, h = p->h, g = p->g, R = h / g * N, width = (h + 2 * g) * d;
+    long parts = groups(R, QUERIES), count = p->S + p->fresh;
+    SHARE(item, p->b * g * parts) {
+        long group = item / parts % g, text = item / parts / g, end = p->bias ? 0 : count;
+        const float *q[QUERIES], *bias[QUERIES] = {0};
+        float *scores[QUERIES], *out[QUERIES];
+        for (long r = 0; r < QUERIES; r++) {  // past the last query, that one is done again
+            long query = least(item % parts * QUERIES + r, R - 1), n = query / (h / g);
+            long head = group * (h / g) + query % (h / g), seen = count;
+            q[r] = p->qkv + (text * N + n) * width + head * d;
+            out[r] = p->heads + ((text * N + n) * h + head) * d;
+            scores[r] = w->scratch + r * groups(count, LANES) * LANES;
+            if (p->bias) bias[r] = p->bias + text * p->bias_stride + (head % (h / g) * N + n) * count;
+            while (seen > end && bias[r][seen - 1] == -INFINITY) seen--;
+            end = seen;
         }
-        for (long i = 0; i < d; i++) q[i] *= 1 / __builtin_sqrtf(d);
-
         const float *own = p->qkv + text * N * width + (h + group) * d;
         long at = text * p->text_stride + group * p->head_stride + p->first * d;
-        long S = least(p->S, end);
-        Stretch old = {0}, new = {own, own + g * d, end - S, width};
-        if (S) old = (Stretch){cache.keys + at, cache.values + at, S, d};
-        dot_keys(scores, q, old, d);
-        dot_keys(scores + S, q, new, d);
-        for (long r = 0; r < lanes; r++) {
-            long row = text * p->bias_stride + (first + r) * (p->S + p->fresh);
-            for (long s = spans[r][0]; s < end; s++) scores[s][r] += p->bias[row + s];
-        }
-        floats sum = softmax(scores, end);
-        add_values(out, scores, old, d);
-        add_values(out, scores + S, new, d);
-
-        for (long i = 0; i < d; i++) out[i] /= sum;
-        for (long r = 0; r < lanes; r++)
-            for (long i = 0; i < d; i++) p->heads[(token[r] * h + head[r]) * d + i] = out[i][r];
+        Rows keys = {NULL, own, p->S, end, width}, values = {NULL, own + g * d, p->S, end, width};
+        if (p->S) keys.old = cache.keys + at, values.old = cache.values + at;
+        dot_keys(scores, q, keys, values, d);
+        for (long r = 0; r < QUERIES; r++) exponentials(scores[r], bias[r], end, 1 / sqrtf(d));
+        add_values(out, scores, values, d);
     }
+}
+
+static void attend(Worker *w, const Pass *p, Cached cache) {  // compiled apart for the usual widths
+    if (p->d == 64) attend_with(64, w, p, cache);
+    else if (p->d == 128) attend_with(128, w, p, cache);
+    else attend_with(p->d, w, p, cache);
 }
 
 static void swiglu(Worker *w, const Pass *p) {
@@ -192,7 +204,6 @@ static void tap(Worker *w, const Pass *p, long layer) {
 static void forward(Worker *w, const void *job) {
     const Pass *p = job;
     long M = p->b * p->N;
-    find_spans(w, p);
     tap(w, p, -1);  // the embeddings
     for (long l = 0; l < p->depth; l++) {
         const Layer *layer = p->layers + l;
@@ -213,19 +224,15 @@ static void forward(Worker *w, const void *job) {
 // Finds room for what lies between the boxes. Returns 0, or -1 if there is none.
 static int run_pass(void (*work)(Worker *, const void *), Pass *p, int threads) {
     long M = p->b * p->N, Q = p->h * p->d, width = Q + 2 * p->g * p->d;
-    p->spans = malloc((M * (p->h / p->g) + 1) * sizeof *p->spans);
     p->normed = aligned_alloc(64, 64 * groups(M * (p->H + width + Q + 3 * p->F) + 1, 16));
-    int failed = -1;
-    if (p->spans && p->normed) {
-        p->qkv = p->normed + M * p->H;
-        p->heads = p->qkv + M * width;
-        p->gate_up = p->heads + M * Q;
-        p->active = p->gate_up + 2 * M * p->F;
-        long for_attention = LANES * (2 * p->d + p->S + p->fresh + AT_ONCE);
-        long for_products = matmul_room(M, most(p->given ? 2 * p->H : p->H, most(Q, p->F)));
-        failed = run(work, p, threads, most(p->more_room, most(for_attention, for_products)));
-    }
-    free(p->spans);
+    if (!p->normed) return -1;
+    p->qkv = p->normed + M * p->H;
+    p->heads = p->qkv + M * width;
+    p->gate_up = p->heads + M * Q;
+    p->active = p->gate_up + 2 * M * p->F;
+    long for_attention = QUERIES * (p->S + p->fresh + LANES);
+    long for_products = matmul_room(M, most(p->given ? 2 * p->H : p->H, most(Q, p->F)));
+    int failed = run(work, p, threads, most(p->more_room, most(for_attention, for_products)));
     free(p->normed);
     return failed;
 }

@@ -27,7 +27,7 @@ CLayer = struct(("input q_norm k_norm post", CNorm), ("q k v o gate_up down", CM
 CPass = struct(
     ("depth b N H h g d F T S fresh text_stride head_stride bias_stride", c_long),
     ("layers cache rows taps cos sin bias given x features", c_void_p),
-    ("normed qkv heads gate_up active spans", c_void_p),
+    ("normed qkv heads gate_up active", c_void_p),
     ("more_room first", c_long),
 )
 
@@ -214,6 +214,7 @@ class InC:
 
 class TargetInC(InC):
     sources = guard.TARGET
+    rounding_pays = True  # see tuning.py
 
     def logits(self: Any, tokens: Tensor, at: Tensor | None = None) -> Tensor:
         return Target.logits(self, tokens, at)

@@ -1,62 +1,137 @@
-// The target's choice of token, as its whole head would make it, from half the bytes.
+// The target's choice of token, as its whole head and sampler.Sampler would make it, from half the
+// bytes.
 //
-// A copy of the head in 8 bits gives rough logits, each within slack·|h| of the true one (see
-// `rounding` in kernel.c). A token whose upper bound is below another's lower bound cannot win.
-// The few others get their true logits, from the same code and panels that the whole head uses.
-// Noise is added to bounds and logits alike, and rounding a sum never reverses an order.
+// A copy of the head in 8 bits gives rough logits, each within a known slack of the true one (see
+// `rounding` in kernel.c). A token whose upper bound is below another's true logit cannot win. The
+// few others get their true logits, from the same code and panels that the whole head uses. Noise
+// is added to bounds and logits alike, and rounding a sum never reverses an order.
 
 #include "search.c"
+
+enum { MOST = 200, UNSURE = -1 };  // the longest list of best tokens; a choice left to Python
 
 typedef struct {
     Matrix exact, rough;
     const float *slack, *hidden;  // (V,) and (N, H)
     const float *noise;           // the sampler's ring, (ring, V)
     const long *positions;        // (N,) of the rows; the choice is for the one after
+    const long *history;          // (N, S) the tokens that each row's penalty is for
     float *logits;                // (N, V), room to work in
-    long *choices;                // (N,), with -1 where the best logit is not finite
-    long N, ring;
-    float temperature;
+    long *choices;                // (N,)
+    long N, S, ring, top_k;       // top_k is MOST at most
+    float temperature, top_p, margin, penalty;  // min-p keeps what is within `margin` of the best
 } Head;
 
-// Sampler.perturb, for row i's tokens from t on. Past the vocabulary's end, it gives -inf.
-INLINE floats perturbed(const Head *h, long i, long t, floats logits) {
-    long V = h->exact.outputs;
-    if (h->temperature)
-        logits += h->temperature * load(h->noise + (h->positions[i] + 1) % h->ring * V + t, V - t);
-    for (long lane = V - t; lane < LANES; lane++) logits[lane] = -__builtin_inff();
+typedef struct {
+    const Head *h;
+    long V;
+    const long *history;
+    const float *noise;
+    Strip *x;
+    float *rough, *exact, size;  // a rough logit is within size·slack of the true one
+} Row;
+
+INLINE int any(ints lanes) { return memcmp(&lanes, &(ints){0}, sizeof lanes); }
+INLINE float penalised(const Head *h, float x) { return x < 0 ? x * h->penalty : x / h->penalty; }
+
+// Sampler.perturb, for the tokens from t on. Past the vocabulary's end, it gives -inf.
+INLINE floats perturbed(Row r, long t, floats logits, float temperature) {
+    if (temperature) logits += temperature * load(r.noise + t, r.V - t);
+    for (long lane = r.V - t; lane < LANES; lane++) logits[lane] = -INFINITY;
     return logits;
 }
 
-static long choose_one(const Head *h, long i, Tiles *tiles) {
-    long V = h->exact.outputs, H = h->exact.inputs, choice = -1;
-    float *logits = h->logits + i * V, size = length(h->hidden + i * H, H);
-    #define BOUND(by) perturbed(h, i, t, load(logits + t, V - t) + by * load(h->slack + t, V - t))
+static floats true_logits(Row r, long t, float temperature) {
+    multiply(r.exact, r.V, r.x, 1, r.h->exact, t / (2 * LANES), 0);
+    floats found = load(r.exact + t, r.V - t);
+    for (const long *seen = r.history; seen < r.history + r.h->S; seen++)
+        if (*seen >= t && *seen < t + LANES) found[*seen - t] = penalised(r.h, r.exact[*seen]);
+    return perturbed(r, t, found, temperature);
+}
 
-    float sure = -__builtin_inff(), best = sure;  // some token has at least `sure`
-    floats lows = (floats){0} + sure;
-    for (long t = 0; t < V; t += LANES) lows = larger(BOUND(-size), lows);
-    for (int lane = 0; lane < LANES; lane++) sure = lows[lane] > sure ? lows[lane] : sure;
-
-    copy_tiles(tiles, h->hidden + i * H, 1, h->exact);
-    for (long t = 0; t < V; t += LANES) {
-        ints open = ~(BOUND(size) < sure);  // so that NaN rules nothing out
-        if (!memcmp(&open, &(ints){0}, sizeof open)) continue;
-        multiply(logits, V, tiles, 1, h->exact, t / (2 * LANES), 0);
-        floats found = perturbed(h, i, t, load(logits + t, V - t));
+// The k best tokens at or above `lowest`, in order, and then any that ties with the last of them.
+// Returns the best, which is the first of equals.
+static long find(Row r, Node *best, long k, float temperature, float lowest) {
+    for (long j = 0; j <= k; j++) best[j] = (Node){0, 0, -INFINITY};
+    for (long t = 0; t < r.V; t += LANES) {
+        floats rough = perturbed(r, t, load(r.rough + t, r.V - t), temperature);
+        for (int lane = 0; any(rough > best[k - 1].score) && lane < LANES; lane++)
+            if (rough[lane] > best[k - 1].score) insert(best, k, (Node){t + lane, 0, rough[lane]});
+    }
+    float sure = best[k - 1].score > lowest ? INFINITY : lowest;  // k tokens have at least so much
+    for (long j = 0; j < k && sure > lowest; j++) {
+        long lane = best[j].token % LANES;
+        float logit = true_logits(r, best[j].token - lane, temperature)[lane];
+        sure = logit < sure ? logit : sure;
+    }
+    for (long j = 0; j <= k; j++) best[j] = (Node){UNSURE, 0, -INFINITY};
+    for (long t = 0; t < r.V; t += LANES) {
+        floats high = load(r.rough + t, r.V - t) + r.size * load(r.h->slack + t, r.V - t);
+        if (!any(~(perturbed(r, t, high, temperature) < sure))) continue;  // NaN rules nothing out
+        floats found = true_logits(r, t, temperature);
         for (int lane = 0; lane < LANES; lane++) {
-            if (!(found[lane] < __builtin_inff())) return -1;
-            if (found[lane] > best) best = found[lane], choice = t + lane;  // the first of equals
+            if (!(found[lane] < INFINITY)) return UNSURE;
+            if (found[lane] > best[k].score) insert(best, k + 1, (Node){t + lane, 0, found[lane]});
         }
     }
+    return best->token;
+}
+
+// Sampler.restrict and min-p, and then the noise. `lowest` is min-p's.
+static long restricted(Row r, float lowest) {
+    Node best[MOST + 1];
+    long k = r.h->top_k ? r.h->top_k : MOST, choice = UNSURE;
+    float T = r.h->temperature, shares[MOST], sum = 0, so_far = 0, top = -INFINITY;
+    if (find(r, best, k, 0, r.h->top_p < 1 ? -INFINITY : lowest) == UNSURE) return UNSURE;
+    float least = best[k - 1].score;
+    if (r.h->top_p < 1) {
+        for (long j = 0; j < k; j++)
+            sum += shares[j] = exponential((floats){0} + (best[j].score - best->score) / T)[0];
+        for (long j = 0; j < k && so_far <= r.h->top_p; j++) {
+            least = best[j].score, so_far += shares[j] / sum;
+            if (!(fabsf(so_far - r.h->top_p) > 5e-5f)) return UNSURE;  // rounding decides
+        }
+    }
+    least = least > lowest ? least : lowest;
+    if (best[k].score >= least) return UNSURE;  // more are kept than the list holds
+    for (const Node *x = best; x->score >= least; x++) {
+        float noisy = perturbed(r, x->token, (floats){0} + x->score, T)[0];
+        if (noisy > top || (noisy == top && x->token < choice)) top = noisy, choice = x->token;
+    }
     return choice;
+}
+
+static long choose_one(const Head *h, long i, float *room) {
+    long V = h->exact.outputs, H = h->exact.inputs;
+    const float *hidden = h->hidden + i * H;
+    Row r = {h, V, h->history + i * h->S, NULL, (Strip *)room, h->logits + i * V};
+    if (h->temperature) r.noise = h->noise + (h->positions[i] + 1) % h->ring * V;
+    r.exact = room + matmul_room(1, H);
+    r.size = length(hidden, H) + LEVER * round_row(r.x, 0, hidden, H);
+    copy_tiles(r.x, hidden, 1, h->exact);
+
+    // A penalised token's upper bound is its old one, penalised, and a trifle for rounding.
+    for (long j = 0; j < h->S; j++) {
+        long t = r.history[j];
+        if (t < 0 || t >= V) return UNSURE;
+        float slack = r.size * h->slack[t], high = penalised(h, r.rough[t] + slack);
+        r.exact[t] = high + fabsf(high) * 1e-6f - 0.99f * slack;  // apart, since t may come again
+    }
+    for (long j = 0; j < h->S; j++) r.rough[r.history[j]] = r.exact[r.history[j]];
+
+    // Most often the noise picks the likeliest token, which every rule keeps.
+    Node best[2];
+    long choice = find(r, best, 1, h->temperature, -INFINITY);
+    if (!(h->top_k || h->margin > -INFINITY) || choice == UNSURE) return choice;
+    return choice == find(r, best, 1, 0, -INFINITY) ? choice : restricted(r, best->score + h->margin);
 }
 
 static void screen(Worker *w, const void *job) {
     const Head *h = job;
     matmul(w, h->logits, h->exact.outputs, h->hidden, h->N, h->rough, 0);
-    SHARE(i, h->N) h->choices[i] = choose_one(h, i, (Tiles *)w->scratch);
+    SHARE(i, h->N) h->choices[i] = choose_one(h, i, w->scratch);
 }
 
 int choose(const Head *h, int threads) {
-    return run(screen, h, threads, matmul_room(h->N, h->exact.inputs));
+    return run(screen, h, threads, matmul_room(h->N, h->exact.inputs) + h->exact.outputs);
 }

@@ -26,10 +26,11 @@ from speculative import Decoder
 
 CHead = struct(
     ("exact rough", CMatrix),
-    ("slack hidden noise positions logits choices", c_void_p),
-    ("N ring", c_long),
-    ("temperature", c_float),
+    ("slack hidden noise positions history logits choices", c_void_p),
+    ("N S ring top_k", c_long),
+    ("temperature top_p margin penalty", c_float),
 )
+MOST = 200  # round.c's longest list of best tokens
 
 
 class SamplerInC(Sampler):
@@ -73,27 +74,36 @@ class DecoderInC(Decoder):
         self.head.rough, self.head.slack = rough.in_c(), rough.slack.data_ptr()
         self.job = target.stack.job(self.stores, self.taps)
         trial = torch.randn(2, H, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        self.sampler.follow(torch.arange(2), torch.ones(2, 2) > 0)
         if self.choices(trial, [0, 1]) != super().choose(trial, torch.arange(2)).tolist():
             raise Unfit("cpu/round.c chooses other tokens")
 
     def screens(self) -> bool:
-        """Top-k and its like need more of the logits than the best."""
-        rule = self.sampler
-        whole = readable(rule.noise, len(rule.noise), self.head.exact.outputs)
-        return not rule.temperature or whole and not (rule.top_k or rule.top_p < 1 or rule.min_p)
+        """Top-p with no top-k needs every logit."""
+        rule, V = self.sampler, self.head.exact.outputs
+        few = 0 < rule.top_k <= min(MOST, V - 1) or (not rule.top_k and rule.top_p == 1)
+        drawn = not rule.temperature or (few and readable(rule.noise, len(rule.noise), V))
+        return drawn and self.target.rounding_pays
 
     def choices(self, hidden: Tensor, positions: list[int]) -> list[int]:
-        head, noise, N, V = self.head, self.sampler.noise, len(positions), self.head.exact.outputs
-        if not (self.screens() and readable(hidden, N, head.exact.inputs) and min(positions) >= 0):
+        head, rule, N, V = self.head, self.sampler, len(positions), self.head.exact.outputs
+        history = rule.history.numpy() if rule.repetition_penalty != 1 else np.empty((N, 0))
+        history, chosen = np.ascontiguousarray(history, "i8"), (c_long * N)(-1)
+        whole = readable(hidden, N, head.exact.inputs) and min(positions) >= 0 and len(history) == N
+        if whole and self.screens():
+            if len(self.logits) < N * V:
+                self.logits = np.empty(N * V, "f4")
+            at, T = (c_long * N)(*positions), rule.temperature
+            head.positions, head.choices = ctypes.addressof(at), ctypes.addressof(chosen)
+            head.hidden, head.logits = hidden.data_ptr(), self.logits.ctypes.data
+            head.history, (head.N, head.S) = history.ctypes.data, history.shape
+            head.noise, head.ring = rule.noise.data_ptr(), len(rule.noise)
+            head.temperature, head.top_k, head.top_p = T, rule.top_k * bool(T), rule.top_p
+            head.margin = T * math.log(rule.min_p) if T and rule.min_p else -math.inf
+            head.penalty = rule.repetition_penalty
+            call("choose", ctypes.byref(head))
+        if -1 in chosen:  # the C did not run, or is unsure
             return super().choose(hidden, torch.tensor(positions)).tolist()
-        if len(self.logits) < N * V:
-            self.logits = np.empty(N * V, "f4")
-        at, chosen = (c_long * N)(*positions), (c_long * N)()
-        head.positions, head.choices = ctypes.addressof(at), ctypes.addressof(chosen)
-        head.hidden, head.logits, head.N = hidden.data_ptr(), self.logits.ctypes.data, N
-        head.noise, head.ring = noise.data_ptr(), len(noise)
-        head.temperature = self.sampler.temperature
-        call("choose", ctypes.byref(head))
         return [*chosen]
 
     def choose(self, hidden: Tensor, positions: Tensor) -> Tensor:
@@ -116,6 +126,9 @@ class DecoderInC(Decoder):
         job.N, job.S = N, length + N
         call("layers", ctypes.byref(job))
         build(native_lanes()).norm(job.x, self.norm.gain, job.x, N, job.H, self.norm.eps)
+        if self.sampler.repetition_penalty != 1:
+            text = np.append(self.text.numpy()[:length], tokens)
+            self.sampler.follow(*map(torch.from_numpy, (text, bias[0] == 0)))
         return self.choices(torch.from_numpy(x), positions), features
 
     def plain_step(self, keys: Tensor) -> tuple[Tensor, Tensor]:

@@ -132,11 +132,10 @@ static void score(Worker *w, Search *s, const float *h, long rows) {
 // A softmax. q has room for a whole last vector.
 static void probabilities(Search *s, float *q, const float *logits) {
     memcpy(q, logits, s->C * sizeof(float));
-    for (long c = s->C; c % LANES; c++) q[c] = -__builtin_inff();
+    for (long c = s->C; c % LANES; c++) q[c] = -INFINITY;
     floats *v = (floats *)q, tops = v[0], sums = {0};
     for (long i = 0; i < groups(s->C, LANES); i++) tops = larger(v[i], tops);
-    float top = tops[0];
-    for (int i = 0; i < LANES; i++) top = tops[i] > top ? tops[i] : top;
+    float top = highest(tops);
     for (long i = 0; i < groups(s->C, LANES); i++) sums += v[i] = exponential(v[i] - top);
     float scale = 1 / total(sums);
     for (long i = 0; i < groups(s->C, LANES); i++) v[i] *= scale;
@@ -150,7 +149,7 @@ static void add_votes(const Search *s, float *q, const unsigned char *match, con
         if (match[j]) votes += s->votes[match[j]], longest = most(longest, match[j]);
     float trust = s->trust[longest];
     if (h && trust > 0) {
-        float lean = dot(h, s->gate, s->block.H) / __builtin_sqrtf(s->block.H);
+        float lean = dot(h, s->gate, s->block.H) / sqrtf(s->block.H);
         trust /= trust + (1 - trust) * exponential((floats){0} - lean)[0];
     }
     for (long c = 0; c < s->C; c += LANES) *(floats *)(q + c) *= 1 - trust;

@@ -28,6 +28,9 @@ class Backend:
         """The ordinary torch module that a network stands for."""
         return network
 
+    def tune(self, target: Any, runtime: Any, again: bool) -> None:
+        """Times its own ways of running this network: once, unless it is told to `again`."""
+
     def search(self, proposer: Any, sampler: Sampler) -> Any:
         return proposer
 
