@@ -143,6 +143,10 @@ class Engine:
         pacer = Pacer(self.costs(largest))
         if self.runtime.device.type == "cpu" and not self.whole_graphs():
             largest.pacer = pacer
+            if largest.slots and largest.use_lookup:
+                costs = replace(pacer.costs, draft=0.0, level=pacer.costs.lookup)
+                alone = self._largest(**_ALONE, pacer=Pacer(costs))
+                largest.stand_in = self.runtime.backend.search(alone, self.sampler)
             return self.decoder(largest)
         proposer = self.tree(calibrate.best_fixed_size(pacer.costs), gate=pacer, **options)
         decoder = self.decoder(proposer)

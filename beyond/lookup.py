@@ -4,6 +4,8 @@ Every earlier occurrence votes for the token after it, a longer match with more 
 supplies the copying that a briefly trained drafter has not learned. W is the number of paths.
 """
 
+from itertools import pairwise, takewhile
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,6 +28,12 @@ def extend(matches: Tensor, tokens: Tensor, context: Tensor) -> Tensor:
     with -1 from the anchor on, since what follows the anchor is not known."""
     grown = (matches + 1).clamp(max=LONGEST) * (context == tokens[:, None])
     return F.pad(grown, (1, -1))
+
+
+def copied(text: list[int], drafts: list[int]) -> int:
+    """How many of the drafts, from the first on, lookup had a vote for."""
+    seen = set(pairwise(text))
+    return len([*takewhile(seen.__contains__, pairwise([text[-1], *drafts]))])
 
 
 def block_matches(text: Tensor, positions: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from speculative import Round
 
 # Drafting is paid for out of an account of time saved. When that runs dry, drafting pauses, for
 # twice as many steps each time, until the account has been full again. So a drafter that only loses
-# costs the opening balance, and then one failed round a pause.
+# costs the opening balance, and then one failed round a pause. Where lookup goes on in the pauses,
+# the drafter gets no credit for what lookup could have copied.
 OPENING_BALANCE, FULL = 1.5, 6.0
 FIRST_PAUSE, LONGEST_PAUSE = 2, 64
 MEMORY = 0.9  # how much of the running sums one round leaves
@@ -41,16 +42,17 @@ class Pacer:
         self.row_cost = min(slopes[len(sizes) // 2 :])
         self.worth_drafting(None)
 
-    def worth_drafting(self, last: Round | None) -> bool:
+    def worth_drafting(self, last: Round | None, copied: int = 0) -> bool:
         if last is None:  # a new text
             self.balance, self.promised, self.levels = OPENING_BALANCE, 0.0, 0
             self.waiting, self.pause = 0, FIRST_PAUSE
             self.kept = self.expected = 2.0  # drafts accepted, and as many as their scores foretold
             self.gained = self.spent = 4.0  # tokens, and their cost
-        elif last.draft:
+        elif self.waiting <= 0 and last.draft:
             drafting, self.levels = self.costs.draft + self.levels * self.costs.level, 0
             cost = drafting + self.costs.verify[len(last.draft)]
-            self.balance = min(self.balance + len(last.tokens) - cost, FULL)
+            anyway = max(0.0, 1 + copied - self.costs.verify[len(last.draft)]) * bool(copied)
+            self.balance = min(self.balance + len(last.tokens) - cost - anyway, FULL)
             if self.balance == FULL:
                 self.pause = FIRST_PAUSE
             elif self.balance < 0:

@@ -40,6 +40,9 @@ class TreeProposer(Proposer):
     With no drafter, this is lookup alone. A `width` of 1 gives a chain.
     """
 
+    stand_in: Any = None  # a paced tree from lookup alone, which drafts while the drafter rests
+    resting = False
+
     def __init__(
         self,
         target: Target,
@@ -70,6 +73,8 @@ class TreeProposer(Proposer):
             self.frequent.weight = nn.Parameter(rows.detach(), requires_grad=False)
 
     def allocate(self, capacity: int) -> None:
+        if self.stand_in:
+            self.stand_in.allocate(capacity)
         if self.slots:
             super().allocate(capacity)
 
@@ -84,8 +89,15 @@ class TreeProposer(Proposer):
         return mask
 
     def worth_drafting(self, last: Round | None) -> bool:
-        pacer = self.pacer or self.gate
-        return pacer.worth_drafting(last) if pacer else True
+        if not (pacer := self.pacer or self.gate) or not self.stand_in:
+            return pacer.worth_drafting(last) if pacer else True
+        if self.resting or not last:
+            self.stand_in.sampler = self.sampler
+            self.stand_in.worth_drafting(last)
+        kept = last.tokens[: last.drafted] if last and not self.resting else []
+        copied = lookup.copied(self.before, kept) if kept else 0
+        self.resting = not pacer.worth_drafting(last, copied)
+        return not self.resting or self.stand_in.pacer.waiting <= 0
 
     def noise_weight(self) -> float:
         return NOISE_WEIGHT * min(1.0, self.sampler.temperature) ** 2 if self.sampler else 0.0
@@ -95,6 +107,11 @@ class TreeProposer(Proposer):
         return Candidates(self, hidden, text[: keys.shape[0]] * (keys <= length))
 
     def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
+        if self.stand_in:
+            self.before = text[: int(length) + 1].tolist()
+        return (self.stand_in if self.resting else self).search(text, length, keys)
+
+    def search(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
         S, candidates = keys.shape[0], self.candidates(text, length, keys)
         C, known = candidates.ids.shape[0], text[:S].masked_fill(keys >= length, -1)
         matches = lookup.match_lengths(text, length, keys)

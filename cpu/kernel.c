@@ -32,8 +32,10 @@
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__  // unrolled, an array of sums can live in registers
 #define UNROLLED _Pragma("clang loop unroll(full)")
+unsigned top_half = 0xffff0000;  // as a constant, it becomes a blend, on the units that multiply
 #else
 #define UNROLLED _Pragma("GCC unroll 12")
+static const unsigned top_half = 0xffff0000;
 #endif
 
 #define VECTOR(bytes) __attribute__((vector_size(bytes * LANES), aligned(2), may_alias))
@@ -112,7 +114,7 @@ INLINE long vectors(long kind) { return kind == FLOAT32 ? 2 : 1; }  // in a colu
 
 // Column k's weights for a panel's first LANES outputs, or for its second.
 INLINE floats weights(long kind, const pairs *w, long k, int second) {
-    if (kind == BFLOAT16) return second ? (floats)(w[k] & 0xffff0000) : (floats)(w[k] << 16);
+    if (kind == BFLOAT16) return second ? (floats)(w[k] & top_half) : (floats)(w[k] << 16);
     if (kind == FLOAT16) return widened(((const halves *)w)[2 * k + second]);
     return (floats)w[2 * k + second];
 }
@@ -143,61 +145,70 @@ typedef struct {  // x is copied into these, so that one pointer finds every row
     unsigned short starts[ROWS];        // and what undoes the offsets
 } Strip;
 
+typedef struct { floats low[ROWS], high[ROWS]; shorts whole[ROWS]; } Sums;  // INT8's are whole
+
 // Adds column k of a strip, times its weights, to the sums.
-INLINE void column(
-    long kind, int rows, floats *low, floats *high, shorts *whole, const Strip *of, const pairs *w,
-    long k
-) {
+INLINE void column(long kind, int rows, Sums *to, const Strip *of, const pairs *w, long k) {
     UNROLLED for (int i = 0; i < rows; i++)
         if (kind == INT8) {
             unsigned twice;
             memcpy(&twice, &of->x[i][k], sizeof twice);
-            whole[i] += pair_sums((shorts)w[k], (shorts)((pairs){0} + twice));
+            to->whole[i] += pair_sums((shorts)w[k], (shorts)((pairs){0} + twice));
         } else {
-            low[i] += of->x[i][k] * weights(kind, w, k, 0);
-            high[i] += of->x[i][k] * weights(kind, w, k, 1);
+            to->low[i] += of->x[i][k] * weights(kind, w, k, 0);
+            to->high[i] += of->x[i][k] * weights(kind, w, k, 1);
         }
 }
 
 // Where memory is the limit, most chips bring more of it when the next four pages are fetched side
 // by side. Others want one stream, marked as used only once. tuning.py times both.
-int one_stream;
+enum { FOUR_PAGES, ONCE, PLAIN };
+int fetching;
+
+// A strip's columns. Meanwhile it fetches from `ahead` on, `pace` bytes for each, and mostly into
+// L2, which can await more lines than L1. Past an array's end, a prefetch does nothing.
+INLINE void strip(
+    long kind, int rows, Sums *to, const Strip *x, const pairs *w, long count, int way,
+    uintptr_t ahead, long pace
+) {
+    long bytes = vectors(kind) * sizeof(pairs), k = 0;
+    long in_line = rows > 4 && kind != INT8 ? 1 : groups(LINE, bytes);  // unrolling takes registers
+    uintptr_t pages = (ahead | (4 * PAGE - 1)) + 1, turn = ahead % (4 * PAGE) / 4;
+    for (; k + in_line <= count; k += in_line, turn += PAGE + in_line * bytes / 4) {
+        UNROLLED for (long byte = 0; byte < bytes; byte += LINE) {
+            if (way == FOUR_PAGES) __builtin_prefetch((void *)(pages + turn % (4 * PAGE) + byte), 0, 2);
+            if (way == ONCE) __builtin_prefetch((void *)(ahead + k * bytes + byte), 0, 0);
+            if (way == PLAIN) __builtin_prefetch((void *)(ahead + k * pace + byte), 0, 2);
+        }
+        if (rows > 6) {  // now the arithmetic is the limit, and must not wait even for L2
+            __builtin_prefetch((void *)((uintptr_t)(x + 1) + k * ROWS * sizeof(float)));
+            __builtin_prefetch((void *)((uintptr_t)w + (k + 16) * bytes));
+        }
+        UNROLLED for (long j = 0; j < in_line; j++) column(kind, rows, to, x, w, k + j);
+    }
+    for (; k < count; k++) column(kind, rows, to, x, w, k);
+}
 
 // A tile of x times one panel. It is inlined for each kind and count of rows, so the sums are
-// registers. Meanwhile it fetches from `ahead` on: `pace` bytes for each column.
+// registers.
 INLINE void tile(
-    long kind, int rows, const Strip *x, const pairs *w, long K, floats sums[ROWS][2],
+    long kind, int rows, const Strip *x, const pairs *w, long K, floats out[ROWS][2],
     uintptr_t ahead, long pace, int alone
 ) {
-    floats low[ROWS] = {0}, high[ROWS] = {0};
-    long bytes = vectors(kind) * sizeof(pairs), in_line = groups(LINE, bytes);
-    int once = alone && one_stream, paged = alone && !one_stream && rows <= SPARE;
-    uintptr_t step = paged ? PAGE + in_line * pace / 4 : in_line * pace;
-    for (long start = 0; start < K; start += STRIP, x++, w += STRIP * vectors(kind)) {
-        uintptr_t from = paged ? (ahead | (4 * PAGE - 1)) + 1 : ahead;
-        uintptr_t turn = paged ? ahead % (4 * PAGE) / 4 : 0;
-        long count = least(STRIP, K - start), k = 0;
-        shorts whole[ROWS];
-        UNROLLED for (int i = 0; i < rows; i++) whole[i] = (shorts){0} + x->starts[i];
-        for (; k + in_line <= count; k += in_line, turn += step) {
-            // L2 can await more lines than L1. Past an array's end, a prefetch does nothing.
-            UNROLLED for (long byte = 0; byte < bytes; byte += LINE)
-                if (once) __builtin_prefetch((void *)(from + turn + byte), 0, 0);
-                else __builtin_prefetch((void *)(from + turn % (4 * PAGE) + byte), 0, 2);
-            if (rows > 6) {  // now the arithmetic is the limit, and must not wait even for L2
-                __builtin_prefetch((void *)((uintptr_t)(x + 1) + k * ROWS * sizeof(float)));
-                __builtin_prefetch((void *)((uintptr_t)w + (k + 16) * bytes));
-            }
-            UNROLLED for (long j = 0; j < in_line; j++) column(kind, rows, low, high, whole, x, w, k + j);
+    Sums sums = {0};
+    for (; K > 0; K -= STRIP, x++, w += STRIP * vectors(kind), ahead += STRIP * pace) {
+        UNROLLED for (int i = 0; i < rows; i++) sums.whole[i] = (shorts){0} + x->starts[i];
+        #define ADD(way) strip(kind, rows, &sums, x, w, least(K, STRIP), way, ahead, pace)
+        if (!alone || rows > SPARE) ADD(PLAIN);
+        else if (fetching == ONCE) ADD(ONCE);
+        else ADD(FOUR_PAGES);
+        UNROLLED for (int i = 0; i < rows; i++) if (kind == INT8) {
+            ints low = (ints)((pairs)sums.whole[i] << 16) >> 16, high = (ints)sums.whole[i] >> 16;
+            sums.low[i] += x->units[i] * __builtin_convertvector(low, floats);
+            sums.high[i] += x->units[i] * __builtin_convertvector(high, floats);
         }
-        for (; k < count; k++) column(kind, rows, low, high, whole, x, w, k);
-        UNROLLED for (int i = 0; i < rows * (kind == INT8); i++) {
-            low[i] += x->units[i] * __builtin_convertvector((ints)((pairs)whole[i] << 16) >> 16, floats);
-            high[i] += x->units[i] * __builtin_convertvector((ints)whole[i] >> 16, floats);
-        }
-        ahead += count * pace;
     }
-    UNROLLED for (int i = 0; i < rows; i++) sums[i][0] = low[i], sums[i][1] = high[i];
+    UNROLLED for (int i = 0; i < rows; i++) out[i][0] = sums.low[i], out[i][1] = sums.high[i];
 }
 
 static long matmul_room(long M, long K) {

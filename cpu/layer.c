@@ -109,12 +109,11 @@ INLINE void dot_keys(float **scores, const float **q, Rows keys, Rows values, lo
         const float *key[AT_ONCE];
         floats sums[QUERIES][AT_ONCE] = {0};
         UNROLLED for (int j = 0; j < AT_ONCE; j++) key[j] = row(keys, least(s + j, keys.count - 1), d);
-        uintptr_t later = (uintptr_t)key[0] + 4 * AT_ONCE * d * 4, value = (uintptr_t)row(values, s, d);
-        for (long i = 0; i < d; i += LANES) {
-            for (long byte = 0; byte < AT_ONCE * sizeof(floats); byte += LINE) {
-                __builtin_prefetch((void *)(later + i * AT_ONCE * 4 + byte));
-                __builtin_prefetch((void *)(value + i * AT_ONCE * 4 + byte), 0, 2);
-            }
+        uintptr_t later = (uintptr_t)key[0] + 4 * AT_ONCE * d * sizeof(float);
+        uintptr_t value = (uintptr_t)row(values, s, d);
+        for (long i = 0; i < d; i += LANES) {  // each turn fetches as much as it uses
+            UNROLLED for (int j = 0; j < LANES / 4; j++, later += LINE, value += LINE)
+                __builtin_prefetch((void *)later), __builtin_prefetch((void *)value, 0, 2);
             long n = d % LANES ? d - i : LANES;
             UNROLLED for (int j = 0; j < AT_ONCE; j++) UNROLLED for (int r = 0; r < QUERIES; r++)
                 sums[r][j] += load(q[r] + i, n) * load(key[j] + i, n);

@@ -42,7 +42,7 @@ class SearchInC(TreeProposer):
         guard.check(guard.DRAFTER)
         vars(self).update(vars(tree))
         vocabulary = self.target.config.vocab_size
-        self.search = search = CSearch()
+        self.state = search = CSearch()
         if not (readable(self.weights, 2, lookup.LONGEST + 1) and lookup.LONGEST < 256):
             raise Unfit("lookup's weights have another shape")
         self.ids, self.column = np.empty(vocabulary, "i8"), np.full(vocabulary, -1, "i8")
@@ -99,7 +99,7 @@ class SearchInC(TreeProposer):
         self.capacity = capacity
         if not self.slots:
             return
-        config, search, inject = self.drafter.config, self.search, self.injection
+        config, search, inject = self.drafter.config, self.state, self.injection
         self.rotary = Rotary(config, torch.arange(capacity + config.block), torch.float32)
         stores = self.drafter.stack.stores(self.cache.layers, 1)
         self.job = self.drafter.stack.job(stores, ())  # which holds its arrays
@@ -128,14 +128,14 @@ class SearchInC(TreeProposer):
         self.rotate(job, start)
         call("observe", ctypes.byref(self.injection))
 
-    def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
-        search, pacer, at, weight = self.search, self.pacer, int(length), self.noise_weight()
+    def search(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
+        search, pacer, at, weight = self.state, self.pacer, int(length), self.noise_weight()
         noise = self.sampler.noise if weight and self.sampler else None
         whole = text.dtype is torch.long and text.is_cpu and text.stride() == (1,)
         whole = whole and (noise is None or readable(noise, len(noise), search.vocabulary))
         inside = self.width > 0 and self.window >= 0 and 0 <= at < min(len(text), self.capacity)
         if not (whole and inside):
-            return super().propose(text, length, keys)
+            return super().search(text, length, keys)
         search.noise, search.ring = (None, 0) if noise is None else (noise.data_ptr(), len(noise))
         search.noise_weight, search.mean_boost = weight, math.gamma(1 - weight)
         nodes = np.empty(1 + self.width * self.depth, NODE)

@@ -19,10 +19,10 @@ def tune(target: TargetInC, runtime: Runtime, again: bool) -> None:
     head = target.lm_head
     if type(head) is not Prefetching or head.packed.nbytes < SMALLEST:
         return
-    one_stream = c_int.in_dll(build(native_lanes()), "one_stream")
+    fetching = c_int.in_dll(build(native_lanes()), "fetching")
 
     def read(way: int) -> None:
-        one_stream.value = way
+        fetching.value = way
         target.logits(torch.zeros(1, ROWS, dtype=torch.long))
 
     def time_it() -> list[float]:  # each pass drives the head that follows it out of the caches
@@ -32,4 +32,4 @@ def tune(target: TargetInC, runtime: Runtime, again: bool) -> None:
 
     what = target.config, head.packed.dtype, str(runtime)
     four, rounded, one, exact = remembered(what, time_it, again)
-    one_stream.value, target.rounding_pays = one < four, rounded < exact
+    fetching.value, target.rounding_pays = one < four, rounded < exact
