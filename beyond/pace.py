@@ -16,7 +16,7 @@ from speculative import Round
 # twice as many steps each time, until the account has been full again. So a drafter that only loses
 # costs the opening balance, and then one failed round a pause. Where lookup goes on in the pauses,
 # the drafter gets no credit for what lookup could have copied.
-OPENING_BALANCE, FULL = 1.5, 6.0
+OPENING_BALANCE, FULL = 1.0, 6.0
 FIRST_PAUSE, LONGEST_PAUSE = 2, 64
 MEMORY = 0.9  # how much of the running sums one round leaves
 CHILD = 0.6  # the share of a node's score that its best child typically has

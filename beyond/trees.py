@@ -107,7 +107,7 @@ class TreeProposer(Proposer):
         return Candidates(self, hidden, text[: keys.shape[0]] * (keys <= length))
 
     def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
-        if self.stand_in:
+        if self.stand_in and not self.resting:
             self.before = text[: int(length) + 1].tolist()
         return (self.stand_in if self.resting else self).search(text, length, keys)
 

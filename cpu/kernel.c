@@ -171,8 +171,7 @@ INLINE void strip(
     long kind, int rows, Sums *to, const Strip *x, const pairs *w, long count, int way,
     uintptr_t ahead, long pace
 ) {
-    long bytes = vectors(kind) * sizeof(pairs), k = 0;
-    long in_line = rows > 4 && kind != INT8 ? 1 : groups(LINE, bytes);  // unrolling takes registers
+    long bytes = vectors(kind) * sizeof(pairs), in_line = groups(LINE, bytes), k = 0;
     uintptr_t pages = (ahead | (4 * PAGE - 1)) + 1, turn = ahead % (4 * PAGE) / 4;
     for (; k + in_line <= count; k += in_line, turn += PAGE + in_line * bytes / 4) {
         UNROLLED for (long byte = 0; byte < bytes; byte += LINE) {
@@ -199,9 +198,9 @@ INLINE void tile(
     for (; K > 0; K -= STRIP, x++, w += STRIP * vectors(kind), ahead += STRIP * pace) {
         UNROLLED for (int i = 0; i < rows; i++) sums.whole[i] = (shorts){0} + x->starts[i];
         #define ADD(way) strip(kind, rows, &sums, x, w, least(K, STRIP), way, ahead, pace)
-        if (!alone || rows > SPARE) ADD(PLAIN);
-        else if (fetching == ONCE) ADD(ONCE);
-        else ADD(FOUR_PAGES);
+        if (alone && fetching == ONCE) ADD(ONCE);
+        else if (alone && rows <= SPARE) ADD(FOUR_PAGES);
+        else ADD(PLAIN);
         UNROLLED for (int i = 0; i < rows; i++) if (kind == INT8) {
             ints low = (ints)((pairs)sums.whole[i] << 16) >> 16, high = (ints)sums.whole[i] >> 16;
             sums.low[i] += x->units[i] * __builtin_convertvector(low, floats);
