@@ -4,6 +4,7 @@
 #   ./run.sh sample [sample.py's flags]   answers a prompt, with no training
 #   ./run.sh demo [train.py's flags]      trains a DFlare drafter, and samples with it
 #   ./run.sh test [pytest's flags]        runs the tests, in two processes
+#   ./run.sh arm [pytest's flags]         runs the tests of the C on an emulated arm64
 #   ./run.sh bench [heading]              measures docs/benchmarks.md anew, or one section of it
 #   ./run.sh seal                         declares the source released, once the C matches it
 #   ./run.sh tools                        only installs the test, lint and build tools
@@ -69,6 +70,10 @@ test)
     unset PYTHONDONTWRITEBYTECODE  # or else each of the many processes compiles the source again
     "$venv" -m pytest -n 2 --dist worksteal "$@"
     ;;
+arm)
+    set_up run
+    sh tests/arm.sh "$venv" "$@"
+    ;;
 bench)  # the page is the script. It runs aside, where no drafter of the user's is in the way.
     set_up dev
     root=$PWD
@@ -101,7 +106,7 @@ tools)
     set_up dev
     ;;
 *)
-    echo "error: say what to run: ./run.sh sample, demo, test, bench or seal" >&2
+    echo "error: say what to run: ./run.sh sample, demo, test, arm, bench or seal" >&2
     exit 2
     ;;
 esac

@@ -132,8 +132,9 @@ def time_round(decoder: Decoder, runtime: Runtime) -> float:
 def typical(rule: Sampler) -> Sampler:
     """One that costs about the same, so that a small change of settings needs no new timing."""
     usual = Sampler(repetition_penalty=1.0 if rule.repetition_penalty == 1 else 1.1)
-    k, p = rule.top_k and (20 if rule.top_k <= 200 else 1000), 0.9 if rule.top_p < 1 else 1.0
-    return replace(usual, temperature=0.7, top_k=k, top_p=p) if rule.temperature else usual
+    k, p = rule.top_k and (20 if rule.top_k <= 200 else 1000), rule.top_p < 1 or rule.min_p
+    drawn = replace(usual, temperature=0.7, top_k=k, top_p=0.9 if p else 1.0)
+    return drawn if rule.temperature else usual
 
 
 def default_sizes(runtime: Runtime) -> tuple[int, ...]:

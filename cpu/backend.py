@@ -7,6 +7,8 @@ a hook, an own method, another class or dtype   the user's own modules
 """
 
 import copy
+from ctypes import c_int
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +16,15 @@ from torch import nn
 
 from baselines.eagle3 import Eagle3
 from baselines.small_model import SmallModel
+from beyond.calibrate import remembered, time_jobs
 from beyond.pace import Pacer
 from beyond.trees import TreeProposer
 from cpu import packing
 from cpu.guard import Unfit, unless_unfit
-from cpu.kernel import Norm, Packed, Prefetching
+from cpu.kernel import Norm, Packed, Prefetching, build, native_lanes
 from cpu.layers import DrafterInC, EagleInC, InC, TargetInC
 from cpu.round import DecoderInC, SamplerInC
 from cpu.search import SearchInC
-from cpu.tuning import tune
 from drafter import Drafter
 from formats.configs import ForeignConfig
 from model import Target
@@ -33,6 +35,7 @@ from support.changes import DECODING, PACKAGE, hooked
 
 _OURS = {PACKAGE + name for name in (*DECODING, "cpu.kernel", "cpu.packing")}
 _TORCHS = nn.Linear, nn.RMSNorm, nn.Embedding, nn.ModuleList, nn.ModuleDict
+UNCACHED = 2**24  # bytes. A smaller head stays in the caches, and its time says nothing.
 
 
 def _check(module: nn.Module) -> None:
@@ -86,8 +89,22 @@ class CpuBackend(Backend):
         return packing.unpacked(module) if ours else module
 
     def tune(self, target: Any, runtime: Any, again: bool) -> None:
-        if isinstance(target, TargetInC):
-            tune(target, runtime, again)
+        """Two choices that differ from chip to chip, and change no token: how the C fetches
+        weights from memory, and whether 8 bits are quicker than 16."""
+        head: Any = isinstance(target, TargetInC) and target.lm_head
+        if type(head) is not Prefetching or head.packed.nbytes < UNCACHED:
+            return
+        fetching = c_int.in_dll(build(native_lanes()), "fetching")
+        x = target.norm.weight.repeat(4, 1)
+
+        def read(way: int) -> None:  # which also drives the head out of the caches
+            fetching.value = way
+            target.logits(torch.zeros(1, 2, dtype=torch.long))
+
+        jobs = partial(read, 0), partial(head.rounded, x), partial(read, 1), partial(head, x)
+        what = target.config, head.packed.dtype, str(runtime)
+        pages, rounded, once, exact = remembered(what, partial(time_jobs, jobs, runtime), again)
+        fetching.value, target.rounding_pays = once < pages, rounded < exact
 
     def search(self, proposer: Any, sampler: Sampler) -> Any:
         if type(proposer) is not TreeProposer or not isinstance(proposer.target, TargetInC):

@@ -147,6 +147,16 @@ typedef struct {  // x is copied into these, so that one pointer finds every row
 
 typedef struct { floats low[ROWS], high[ROWS]; shorts whole[ROWS]; } Sums;  // INT8's are whole
 
+INLINE floats add_product(int rows, floats sum, float x, floats w) {
+#if LANES == 8 && defined X86 && !defined __clang__
+    if (rows > 4) {  // with few registers to spare, gcc would move the sums around
+        __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x - (floats){0}), "x"(w));
+        return sum;
+    }
+#endif
+    return sum + x * w;
+}
+
 // Adds column k of a strip, times its weights, to the sums.
 INLINE void column(long kind, int rows, Sums *to, const Strip *of, const pairs *w, long k) {
     UNROLLED for (int i = 0; i < rows; i++)
@@ -155,13 +165,13 @@ INLINE void column(long kind, int rows, Sums *to, const Strip *of, const pairs *
             memcpy(&twice, &of->x[i][k], sizeof twice);
             to->whole[i] += pair_sums((shorts)w[k], (shorts)((pairs){0} + twice));
         } else {
-            to->low[i] += of->x[i][k] * weights(kind, w, k, 0);
-            to->high[i] += of->x[i][k] * weights(kind, w, k, 1);
+            to->low[i] = add_product(rows, to->low[i], of->x[i][k], weights(kind, w, k, 0));
+            to->high[i] = add_product(rows, to->high[i], of->x[i][k], weights(kind, w, k, 1));
         }
 }
 
 // Where memory is the limit, most chips bring more of it when the next four pages are fetched side
-// by side. Others want one stream, marked as used only once. tuning.py times both.
+// by side. Others want one stream, marked as used only once. backend.py times both.
 enum { FOUR_PAGES, ONCE, PLAIN };
 int fetching;
 
@@ -171,14 +181,15 @@ INLINE void strip(
     long kind, int rows, Sums *to, const Strip *x, const pairs *w, long count, int way,
     uintptr_t ahead, long pace
 ) {
-    long bytes = vectors(kind) * sizeof(pairs), in_line = groups(LINE, bytes), k = 0;
+    long bytes = vectors(kind) * sizeof(pairs), k = 0;
+    long in_line = rows > 5 && kind != INT8 ? 1 : groups(LINE, bytes);  // unrolling takes registers
     uintptr_t pages = (ahead | (4 * PAGE - 1)) + 1, turn = ahead % (4 * PAGE) / 4;
     for (; k + in_line <= count; k += in_line, turn += PAGE + in_line * bytes / 4) {
-        UNROLLED for (long byte = 0; byte < bytes; byte += LINE) {
-            if (way == FOUR_PAGES) __builtin_prefetch((void *)(pages + turn % (4 * PAGE) + byte), 0, 2);
-            if (way == ONCE) __builtin_prefetch((void *)(ahead + k * bytes + byte), 0, 0);
-            if (way == PLAIN) __builtin_prefetch((void *)(ahead + k * pace + byte), 0, 2);
-        }
+        uintptr_t at = ahead + k * (way == ONCE ? bytes : pace);
+        if (way == FOUR_PAGES) at = pages + turn % (4 * PAGE);
+        UNROLLED for (long byte = 0; byte < bytes; byte += LINE)
+            if (way == ONCE) __builtin_prefetch((void *)(at + byte), 0, 0);
+            else __builtin_prefetch((void *)(at + byte), 0, 2);
         if (rows > 6) {  // now the arithmetic is the limit, and must not wait even for L2
             __builtin_prefetch((void *)((uintptr_t)(x + 1) + k * ROWS * sizeof(float)));
             __builtin_prefetch((void *)((uintptr_t)w + (k + 16) * bytes));
@@ -198,9 +209,9 @@ INLINE void tile(
     for (; K > 0; K -= STRIP, x++, w += STRIP * vectors(kind), ahead += STRIP * pace) {
         UNROLLED for (int i = 0; i < rows; i++) sums.whole[i] = (shorts){0} + x->starts[i];
         #define ADD(way) strip(kind, rows, &sums, x, w, least(K, STRIP), way, ahead, pace)
-        if (alone && fetching == ONCE) ADD(ONCE);
-        else if (alone && rows <= SPARE) ADD(FOUR_PAGES);
-        else ADD(PLAIN);
+        if (!alone || rows > SPARE) ADD(PLAIN);
+        else if (fetching == ONCE) ADD(ONCE);
+        else ADD(FOUR_PAGES);
         UNROLLED for (int i = 0; i < rows; i++) if (kind == INT8) {
             ints low = (ints)((pairs)sums.whole[i] << 16) >> 16, high = (ints)sums.whole[i] >> 16;
             sums.low[i] += x->units[i] * __builtin_convertvector(low, floats);
@@ -214,17 +225,16 @@ static long matmul_room(long M, long K) {
     return groups(least(M, BLOCK), ROWS) * groups(K, STRIP) * sizeof(Strip) / sizeof(float);
 }
 
-static float squared(const float *x, long K) {
-    floats squares = {0};
-    for (long k = 0; k < K; k += LANES) squares += load(x + k, K - k) * load(x + k, K - k);
-    return total(squares);
+static float dot(const float *a, const float *b, long K) {
+    floats sum = {0};
+    for (long k = 0; k < K; k += LANES) sum += load(a + k, K - k) * load(b + k, K - k);
+    return total(sum);
 }
 
 // |x|, or a little more where its squares would vanish.
-INLINE float length(const float *x, long K) { return sqrtf(squared(x, K) + 1e-30f); }
+INLINE float length(const float *x, long K) { return sqrtf(dot(x, x, K) + 1e-30f); }
 
-INLINE floats magnitude(floats x) { return (floats)((pairs)x & 0x7fffffff); }
-INLINE floats nearest(floats x) { return x + 0x1.8p23f - 0x1.8p23f; }  // whole number
+INLINE floats nearest(floats x) { return x + 0x1.8p23f - 0x1.8p23f; }  // of the whole numbers
 
 // Rounds x (K,) into row i of the strips. Returns how far that moved it, or a little more.
 static float round_row(Strip *to, long i, const float *x, long K) {
@@ -232,7 +242,8 @@ static float round_row(Strip *to, long i, const float *x, long K) {
     for (; K > 0; K -= 2 * STRIP, x += 2 * STRIP, to++) {
         long count = least(K, 2 * STRIP);
         floats tops = {0};
-        for (long k = 0; k < count; k += LANES) tops = larger(magnitude(load(x + k, count - k)), tops);
+        for (long k = 0; k < count; k += LANES)
+            tops = larger((floats)((pairs)load(x + k, count - k) & 0x7fffffff), tops);
         float unit = length(x, count) / LENGTH, top = highest(tops) / 127;
         to->units[i] = unit = top > unit ? top : unit;
         int whole[2 * STRIP] = {0}, sum = 0;
@@ -267,6 +278,7 @@ static void multiply(float *y, long stride, const Strip *x, long rows, Matrix w,
     long K = columns(w), bytes = vectors(w.kind) * sizeof(pairs), tiles = groups(rows, ROWS);
     long pace = tiles == 1 ? bytes : groups(bytes, tiles);
     const pairs *panel = w.panels + p * K * vectors(w.kind);
+    for (long i = 0; i < rows; i++) __builtin_prefetch(y + i * stride + 2 * p * LANES, 1);
     for (long t = 0, m = 0; t < tiles; t++, x += groups(K, STRIP)) {
         // One tile fetches just ahead of itself. Several share the fetching of the next panel.
         uintptr_t ahead = (uintptr_t)panel + (tiles == 1 ? AHEAD * bytes : K * (bytes + t * pace));
@@ -382,7 +394,7 @@ int to_int8(const Matrix *from, pairs *panels, float *units, float *slack, int t
 // RMSNorm of M rows, with or without a gain. Each of torch's several calls outlasts all of this.
 void norm(const float *x, const float *gain, float *y, long M, long K, float eps) {
     for (long m = 0; m < M; m++, x += K, y += K) {
-        float scale = 1 / sqrtf(squared(x, K) / K + eps);
+        float scale = 1 / sqrtf(dot(x, x, K) / K + eps);
         for (long k = 0; k < K; k += LANES) {
             floats scaled = load(x + k, K - k) * scale;
             if (gain) scaled *= load(gain + k, K - k);

@@ -85,12 +85,7 @@ def native_lanes() -> int:
     return LANES.get(torch.backends.cpu.get_cpu_capability(), 4)
 
 
-def in_huge_pages(x: Tensor) -> Tensor:
-    """A contiguous copy."""
-    return _huge_empty(x.dtype, *x.shape).copy_(x)
-
-
-def _huge_empty(dtype: torch.dtype, *shape: int) -> Tensor:
+def huge_empty(dtype: torch.dtype, *shape: int) -> Tensor:
     """In pages of 4 KB, streaming weights waits on address translation. A matrix may be smaller
     than a huge page, so several share a slab."""
     size = -(-math.prod(shape) * dtype.itemsize // 64) * 64  # so that the next starts a cache line
@@ -154,13 +149,13 @@ class Prefetching(Packed):
         (N, K), lanes, self.bias = weight.shape, native_lanes(), bias
         self.outputs, self.inputs, weight = N, K, rows_of(weight.detach().float(), K)
         if not np.bitwise_or.reduce(weight.view(torch.int32).numpy(), None) & 0xFFFF:
-            self.packed = _huge_empty(torch.bfloat16, math.ceil(N / 2 / lanes), K, lanes, 2)
+            self.packed = huge_empty(torch.bfloat16, math.ceil(N / 2 / lanes), K, lanes, 2)
             call("pack", weight.data_ptr(), self.packed.data_ptr(), K, N)
             return
         if (halved := weight.half()).float().equal(weight) and halved.isfinite().all():
             weight = halved
-        panels = F.pad(weight, (0, 0, 0, -N % (2 * lanes)))
-        self.packed = in_huge_pages(panels.view(-1, 2 * lanes, K).mT)
+        panels = F.pad(weight, (0, 0, 0, -N % (2 * lanes))).view(-1, 2 * lanes, K).mT
+        self.packed = huge_empty(weight.dtype, *panels.shape).copy_(panels)
 
     def in_c(self) -> Any:
         """Without the bias."""
@@ -189,7 +184,7 @@ class Rounded(Prefetching):
         Packed.__init__(self)
         self.outputs, self.inputs, self.bias = exact.outputs, exact.inputs, exact.bias
         panels, columns, lanes = len(exact.packed), math.ceil(self.inputs / 2), native_lanes()
-        self.packed = _huge_empty(torch.int8, panels, columns, lanes, 2, 2).zero_()
+        self.packed = huge_empty(torch.int8, panels, columns, lanes, 2, 2).zero_()
         self.units, self.slack = torch.empty(2, panels * 2 * lanes, dtype=torch.float32)
         addresses = map(Tensor.data_ptr, (self.packed, self.units, self.slack))
         call("to_int8", ctypes.byref(exact.in_c()), *addresses)

@@ -82,6 +82,8 @@ static void rotate(Worker *w, const Pass *p, const Layer *layer, Cached cache) {
 
 // Attention takes a few queries that share a key head, and reads each key and value once for them.
 enum { QUERIES = 3, AT_ONCE = 4 };  // their 12 sums stay in registers
+#define EACH(r, j) \
+    UNROLLED for (int r = 0; r < QUERIES; r++) UNROLLED for (int j = 0; j < AT_ONCE; j++)
 typedef struct { const float *old, *new; long S, count, width; } Rows;  // cached, and then fresh
 typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 
@@ -108,33 +110,35 @@ INLINE void dot_keys(float **scores, const float **q, Rows keys, Rows values, lo
     for (long s = 0; s < keys.count; s += AT_ONCE) {
         const float *key[AT_ONCE];
         floats sums[QUERIES][AT_ONCE] = {0};
-        UNROLLED for (int j = 0; j < AT_ONCE; j++) key[j] = row(keys, least(s + j, keys.count - 1), d);
+        UNROLLED for (int j = 0; j < AT_ONCE; j++)
+            key[j] = row(keys, least(s + j, keys.count - 1), d);
         uintptr_t later = (uintptr_t)key[0] + 4 * AT_ONCE * d * sizeof(float);
         uintptr_t value = (uintptr_t)row(values, s, d);
         for (long i = 0; i < d; i += LANES) {  // each turn fetches as much as it uses
             UNROLLED for (int j = 0; j < LANES / 4; j++, later += LINE, value += LINE)
                 __builtin_prefetch((void *)later), __builtin_prefetch((void *)value, 0, 2);
             long n = d % LANES ? d - i : LANES;
-            UNROLLED for (int j = 0; j < AT_ONCE; j++) UNROLLED for (int r = 0; r < QUERIES; r++)
-                sums[r][j] += load(q[r] + i, n) * load(key[j] + i, n);
+            EACH(r, j) sums[r][j] += load(q[r] + i, n) * load(key[j] + i, n);
         }
         UNROLLED for (int r = 0; r < QUERIES; r++) *(quad *)(scores[r] + s) = totals(sums[r]);
     }
 }
 
-// Leaves the softmax's numerators in `scores`, which has room for a whole last vector.
-static void exponentials(float *scores, const float *bias, long count, float scale) {
-    floats *v = (floats *)scores, tops = (floats){0} - 1e30f;  // for a row that sees nothing
+// Leaves the softmax's numerators in `scores`, which has room for a whole last vector, and returns
+// their sum.
+static float exponentials(float *scores, const float *bias, long count, float scale) {
+    floats *v = (floats *)scores, sums = {0}, tops = sums - 1e30f;  // for a row that sees nothing
     for (long s = count; s % LANES; s++) scores[s] = -INFINITY;
     for (long s = 0; s < count; s += LANES) {
         v[s / LANES] = v[s / LANES] * scale + (bias ? load(bias + s, count - s) : (floats){0});
         tops = larger(v[s / LANES], tops);
     }
     float top = highest(tops);
-    for (long i = 0; i < groups(count, LANES); i++) v[i] = exponential(v[i] - top);
+    for (long i = 0; i < groups(count, LANES); i++) sums += v[i] = exponential(v[i] - top);
+    return total(sums);
 }
 
-// Both sums go key by key, so a hidden key, which adds 0, changes no rounding.
+// The shares are added up here, key by key, so that a hidden key changes no rounding.
 INLINE void add_values(float **out, float **shares, Rows values, long d) {
     float all[QUERIES] = {0};
     for (long s = 0; s < values.count; s++)
@@ -142,13 +146,10 @@ INLINE void add_values(float **out, float **shares, Rows values, long d) {
     for (long i = 0; i < d; i += AT_ONCE * LANES) {
         floats sums[QUERIES][AT_ONCE] = {0};
         long n = d % (AT_ONCE * LANES) ? d - i : AT_ONCE * LANES;
-        for (long s = 0; s < values.count; s++) {
-            const float *value = row(values, s, d) + i;
-            UNROLLED for (int j = 0; j < AT_ONCE; j++) UNROLLED for (int r = 0; r < QUERIES; r++)
-                if (j * LANES < n) sums[r][j] += shares[r][s] * load(value + j * LANES, n - j * LANES);
-        }
-        UNROLLED for (int j = 0; j < AT_ONCE; j++) UNROLLED for (int r = 0; r < QUERIES; r++)
-            if (j * LANES < n) store(out[r] + i + j * LANES, sums[r][j] / (all[r] + 1e-30f), n - j * LANES);
+        for (long s = 0; s < values.count; s++) EACH(r, j) if (j * LANES < n)
+            sums[r][j] += shares[r][s] * load(row(values, s, d) + i + j * LANES, n - j * LANES);
+        EACH(r, j) if (j * LANES < n)
+            store(out[r] + i + j * LANES, sums[r][j] / (all[r] + 1e-30f), n - j * LANES);
     }
 }
 
@@ -162,11 +163,11 @@ INLINE void attend_with(long d, Worker *w, const Pass *p, Cached cache) {
         float *scores[QUERIES], *out[QUERIES];
         for (long r = 0; r < QUERIES; r++) {  // past the last query, that one is done again
             long query = least(item % parts * QUERIES + r, R - 1), n = query / (h / g);
-            long head = group * (h / g) + query % (h / g), seen = count;
+            long among = query % (h / g), head = group * (h / g) + among, seen = count;
             q[r] = p->qkv + (text * N + n) * width + head * d;
             out[r] = p->heads + ((text * N + n) * h + head) * d;
             scores[r] = w->scratch + r * groups(count, LANES) * LANES;
-            if (p->bias) bias[r] = p->bias + text * p->bias_stride + (head % (h / g) * N + n) * count;
+            if (p->bias) bias[r] = p->bias + text * p->bias_stride + (among * N + n) * count;
             while (seen > end && bias[r][seen - 1] == -INFINITY) seen--;
             end = seen;
         }

@@ -49,17 +49,17 @@ static floats true_logits(Row r, long t, float temperature) {
     return perturbed(r, t, found, temperature);
 }
 
-// The k best tokens at or above `lowest`, in order, and then any that ties with the last of them.
+// The k best tokens, in order, and then any that ties with the last of them.
 // Returns the best, which is the first of equals.
-static long find(Row r, Node *best, long k, float temperature, float lowest) {
+static long find(Row r, Node *best, long k, float temperature) {
     for (long j = 0; j <= k; j++) best[j] = (Node){0, 0, -INFINITY};
     for (long t = 0; t < r.V; t += LANES) {
         floats rough = perturbed(r, t, load(r.rough + t, r.V - t), temperature);
         for (int lane = 0; any(rough > best[k - 1].score) && lane < LANES; lane++)
             if (rough[lane] > best[k - 1].score) insert(best, k, (Node){t + lane, 0, rough[lane]});
     }
-    float sure = best[k - 1].score > lowest ? INFINITY : lowest;  // k tokens have at least so much
-    for (long j = 0; j < k && sure > lowest; j++) {
+    float sure = INFINITY;  // k tokens have at least so much
+    for (long j = 0; j < k; j++) {
         long lane = best[j].token % LANES;
         float logit = true_logits(r, best[j].token - lane, temperature)[lane];
         sure = logit < sure ? logit : sure;
@@ -77,22 +77,22 @@ static long find(Row r, Node *best, long k, float temperature, float lowest) {
     return best->token;
 }
 
-// Sampler.restrict and min-p, and then the noise. `lowest` is min-p's.
-static long restricted(Row r, float lowest) {
+// Sampler.restrict and min-p, and then the noise.
+static long restricted(Row r) {
     Node best[MOST + 1];
-    long k = r.h->top_k ? r.h->top_k : MOST, choice = UNSURE;
+    long k = r.h->top_k, choice = UNSURE;
     float T = r.h->temperature, shares[MOST], sum = 0, so_far = 0, top = -INFINITY;
-    if (find(r, best, k, 0, r.h->top_p < 1 ? -INFINITY : lowest) == UNSURE) return UNSURE;
+    if (find(r, best, k, 0) == UNSURE) return UNSURE;
     float least = best[k - 1].score;
     if (r.h->top_p < 1) {
         for (long j = 0; j < k; j++)
             sum += shares[j] = exponential((floats){0} + (best[j].score - best->score) / T)[0];
         for (long j = 0; j < k && so_far <= r.h->top_p; j++) {
             least = best[j].score, so_far += shares[j] / sum;
-            if (!(fabsf(so_far - r.h->top_p) > 5e-5f)) return UNSURE;  // rounding decides
+            if (!(fabsf(so_far - r.h->top_p) > 2e-5f)) return UNSURE;  // rounding decides
         }
     }
-    least = least > lowest ? least : lowest;
+    if (best->score + r.h->margin > least) least = best->score + r.h->margin;
     if (best[k].score >= least) return UNSURE;  // more are kept than the list holds
     for (const Node *x = best; x->score >= least; x++) {
         float noisy = perturbed(r, x->token, (floats){0} + x->score, T)[0];
@@ -121,9 +121,8 @@ static long choose_one(const Head *h, long i, float *room) {
 
     // Most often the noise picks the likeliest token, which every rule keeps.
     Node best[2];
-    long choice = find(r, best, 1, h->temperature, -INFINITY);
-    if (!(h->top_k || h->margin > -INFINITY) || choice == UNSURE) return choice;
-    return choice == find(r, best, 1, 0, -INFINITY) ? choice : restricted(r, best->score + h->margin);
+    long choice = find(r, best, 1, h->temperature);
+    return !h->top_k || choice == find(r, best, 1, 0) ? choice : restricted(r);
 }
 
 static void screen(Worker *w, const void *job) {

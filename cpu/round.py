@@ -79,9 +79,9 @@ class DecoderInC(Decoder):
             raise Unfit("cpu/round.c chooses other tokens")
 
     def screens(self) -> bool:
-        """Top-p with no top-k needs every logit."""
+        """Top-p and min-p take every logit, unless they follow a top-k."""
         rule, V = self.sampler, self.head.exact.outputs
-        few = 0 < rule.top_k <= min(MOST, V - 1) or (not rule.top_k and rule.top_p == 1)
+        few = 0 < rule.top_k <= min(MOST, V - 1) or not (rule.top_k or rule.top_p < 1 or rule.min_p)
         drawn = not rule.temperature or (few and readable(rule.noise, len(rule.noise), V))
         return drawn and self.target.rounding_pays
 

@@ -113,12 +113,6 @@ static void correct(Worker *w, Search *s, long level) {
     matmul(w, s->h, H, s->inner, W, s->down, 1);
 }
 
-static float dot(const float *a, const float *b, long count) {
-    floats sum = {0};
-    for (long k = 0; k < count; k += LANES) sum += load(a + k, count - k) * load(b + k, count - k);
-    return total(sum);
-}
-
 // The logits (rows, C) of the hidden states h, into the table.
 static void score(Worker *w, Search *s, const float *h, long rows) {
     long H = s->block.H, known = s->frequent.outputs;
@@ -132,13 +126,8 @@ static void score(Worker *w, Search *s, const float *h, long rows) {
 // A softmax. q has room for a whole last vector.
 static void probabilities(Search *s, float *q, const float *logits) {
     memcpy(q, logits, s->C * sizeof(float));
-    for (long c = s->C; c % LANES; c++) q[c] = -INFINITY;
-    floats *v = (floats *)q, tops = v[0], sums = {0};
-    for (long i = 0; i < groups(s->C, LANES); i++) tops = larger(v[i], tops);
-    float top = highest(tops);
-    for (long i = 0; i < groups(s->C, LANES); i++) sums += v[i] = exponential(v[i] - top);
-    float scale = 1 / total(sums);
-    for (long i = 0; i < groups(s->C, LANES); i++) v[i] *= scale;
+    float scale = 1 / exponentials(q, NULL, s->C, 1);
+    for (long c = 0; c < s->C; c += LANES) *(floats *)(q + c) *= scale;
 }
 
 // lookup.mix, with the lean of the corrected hidden state h, if there is one.

@@ -15,7 +15,7 @@ import bench
 import sample
 import train
 from beyond import calibrate, held_out
-from cpu import kernel, packing, search
+from cpu import backend, kernel, packing, search
 from cpu import round as rounds
 from errors import UserError, note_once, run
 from formats.hub import DEFAULT_TARGET, find_folder
@@ -40,6 +40,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
         report, "QUICK_TOKENS", 2
     )  # a test of what a run reports asks for `reports`
     monkeypatch.setattr(held_out, "TOKENS", 2)
+    monkeypatch.setattr(backend, "UNCACHED", math.inf)  # no test depends on this chip
     note_once.cache_clear()
     monkeypatch.setattr(held_out, "CALIBRATION_SECONDS", math.inf)
     monkeypatch.setattr(exam, "PROMPTS", 2)

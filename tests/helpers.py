@@ -27,8 +27,8 @@ SHARED = ROOT.parent / "shared"
 FOLDERS = [path.parent.name for path in ROOT.glob("*/__init__.py")]
 MODULES = [path.stem for path in ROOT.glob("*.py")] + FOLDERS
 CPU = Runtime.choose("cpu")
-HAS_COMPILER = sys.platform == "linux" and bool(shutil.which("cc")) and os.getenv("CC") != "false"
-needs_gcc = pytest.mark.skipif(not HAS_COMPILER, reason="needs Linux and a C compiler")
+HAS_COMPILER = sys.platform != "win32" and bool(shutil.which("cc")) and os.getenv("CC") != "false"
+needs_gcc = pytest.mark.skipif(not HAS_COMPILER, reason="needs Linux or macOS, and a C compiler")
 # A training run of a second or two.
 TINY = ("--target", REFERENCE / "target", "--samples", 8, "--response-tokens", 12, "--length", 64)
 TINY += ("--batch", 4, "--anchors", 4, "--exam", 2)

@@ -13,7 +13,6 @@ import torch
 import transformers
 from helpers import REFERENCE, ROOT, edit_json, json_lines, recorded
 
-from beyond.pace import Costs
 from cpu import packing
 from model import Target
 from sample import load
@@ -169,9 +168,7 @@ def test_on_a_terminal(folder):
 
 
 def test_with_no_drafter_lookup_drafts_unless_told_not_to(cli, monkeypatch):
-    monkeypatch.setattr(
-        "beyond.engine.remembered", lambda *_: Costs(0.01, 0.001, {1: 1.0, 8: 1.01})
-    )
+    monkeypatch.setattr("beyond.engine.remembered", lambda *_: [0.01, 0.001, 0.001, *[1.0] * 7])
     command = ("sample", *BOTH[:2], "--prompt", CASE["prompt"], "--max-new-tokens", 64, "--json")
     default, named, plain = (
         json.loads(cli(*command, *flags).out)

@@ -30,6 +30,7 @@ from sampler import Sampler
 from speculative import Decoder, Proposer, ancestry
 
 pytestmark = [needs_gcc, pytest.mark.usefixtures("pack_everything")]
+only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def random_shape(rng):
@@ -59,12 +60,13 @@ def forbid_python(monkeypatch):
     monkeypatch.setattr(model.F, "silu", None)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(10))
 def test_the_fused_layers_on_random_shapes(seed, lanes, monkeypatch):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     torch.set_num_threads(rng.choice([1, 2, 5]))
-    plain, tuned = targets(rng)
+    usual = {8: 64, 9: 128}.get(seed)  # attention is compiled apart for these
+    plain, tuned = targets(rng, usual and random_shape(rng) | {"head_dim": usual})
     b, S, N = rng.randint(1, 3), rng.randint(1, 140), rng.randint(1, 30)
     text = torch.randint(plain.config.vocab_size, (b, S + N))
     ancestors = ancestry(torch.tensor([0] + [rng.randint(0, i) for i in range(N - 1)]))
@@ -91,6 +93,14 @@ def test_a_tokens_numbers_do_not_depend_on_its_pass():
     text, cache = torch.randint(9, (1, 120)), Cache(target.config, 120, target.norm.weight)
     steps = [target(text[:, i : i + 1], *causal(i, i + 1, "cpu"), cache)[0] for i in range(120)]
     assert torch.cat(steps, 1).equal(target(text, *causal(0, 120, "cpu"))[0])
+
+
+def test_nor_on_the_branches_that_it_does_not_see():
+    target = targets(random.Random(1))[1]
+    text, seen = torch.randint(9, (1, 60)), torch.rand(60) < 0.6
+    mask = (torch.ones(60, 60).tril() > 0) & (seen | (torch.eye(60) > 0))
+    among = target(text, seen.cumsum(0) - 1, mask)[0][:, seen]
+    assert among.equal(target(text[:, seen], *causal(0, int(seen.sum()), "cpu"))[0])
 
 
 def proposers(rng, kind, paced):
@@ -179,7 +189,7 @@ def test_a_drafter_that_overflows_in_c_is_reported_and_harmless():
     broken.drafter.norm.weight.fill_(math.nan)
     rounds = list(Decoder(broken.target, broken).generate([1, 2, 3], 9))
     assert [t for r in rounds for t in r.tokens] == greedy(plain.target, [1, 2, 3], 9)
-    assert broken.search and not rounds[1].finite
+    assert broken.state and not rounds[1].finite
 
 
 @pytest.mark.parametrize("vocabulary", [1, 623, 625, 5000])
@@ -255,6 +265,7 @@ def test_the_library_is_compiled_once_and_again_if_damaged(monkeypatch):
     assert Path("calls").read_text(encoding="utf-8") == "\n" * 3
 
 
+@only_linux
 @pytest.mark.parametrize(
     "compiler", ["gcc -fsanitize=address,undefined -fno-sanitize-recover=all", "clang"]
 )
@@ -280,12 +291,14 @@ def test_timings_from_a_busy_machine_are_taken_again():
     taken = []
 
     def remembered(probe):
-        costs = Costs(0.1, float(len(taken)), {1: 1.0, 2: 1.1})
-        return calibrate.remembered("x", lambda: taken.append(1) or costs, False, lambda: probe)
+        return calibrate.remembered(
+            "x", lambda: taken.append(1) or len(taken), False, lambda: probe
+        )
 
-    assert [remembered(probe).level for probe in (0.02, 0.019, 0.01, 0.02, 0.01)] == [0, 0, 1, 1, 1]
+    assert [remembered(probe) for probe in (0.02, 0.019, 0.01, 0.02, 0.01)] == [1, 1, 2, 2, 2]
 
 
+@only_linux
 def test_waiting_threads_sleep_even_if_torch_was_imported_first():
     """By the count of times that they give up their cores, which spinning threads do not."""
     program = """

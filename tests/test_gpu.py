@@ -77,7 +77,8 @@ class Operations(TorchDispatchMode):
 def default_round(monkeypatch):
     """A GPU's decoder for the bundled drafter, with timings that favour a tree of 16."""
     costs = Costs(0.1, 0.05, {1: 1.0, 16: 1.1, 32: 9.0})
-    monkeypatch.setattr("beyond.engine.remembered", lambda *_: costs)
+    monkeypatch.setattr(Engine, "costs", lambda *_: costs)
+    monkeypatch.setattr("beyond.engine.remembered", lambda *_: 1.5)
     with torch.device("meta"):
         target = Target(SMOL).requires_grad_(False)
     drafter, extras = (read(BUNDLED, SMOL, CPU).to("meta") for read in (load_drafter, load_extras))

@@ -1,5 +1,6 @@
 """Each packed kernel gives F.linear's answer, and whatever is missing is done without."""
 
+import ctypes
 import random
 import sys
 import weakref
@@ -58,6 +59,9 @@ def test_our_kernel_on_random_shapes_and_thread_counts(lanes, bits):
         assert layer.unpack().equal(weight)
         expected = F.linear(x.double(), weight.double(), bias.double()).float()
         torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=1e-5)
+        fetching = ctypes.c_int.in_dll(kernel.build(lanes), "fetching")
+        before, fetching.value = layer(x), 1 - fetching.value
+        assert layer(x).equal(before)
         assert layer(x[-1:]).equal(layer(x)[-1:])  # a row rounds the same alone as among others
 
 
@@ -74,7 +78,7 @@ def test_copies_in_huge_pages_keep_their_values(monkeypatch):
     monkeypatch.setattr(kernel, "SLAB", 4096)
     monkeypatch.setattr(kernel, "slabs", [])
     originals = [torch.randn(32, n).bfloat16().T for n in (1, 31, 32, 1, 200, 64, 3)]
-    copies = [kernel.in_huge_pages(x) for x in originals]
+    copies = [kernel.huge_empty(x.dtype, *x.shape).copy_(x) for x in originals]
     assert all(c.is_contiguous() and c.equal(x) for c, x in zip(copies, originals, strict=True))
 
 

@@ -8,7 +8,9 @@ import math
 import os
 import pydoc_data.topics
 import random
+from ctypes import c_int
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,8 +22,11 @@ from baselines.small_model import SmallModel
 from beyond.engine import PROPOSERS, Engine
 from beyond.pace import Costs
 from beyond.trees import TreeProposer
-from cpu import kernel, packing
+from cpu import backend, kernel, packing
 from cpu.round import DecoderInC
+from drafter import Drafter
+from formats.configs import read_drafter_config
+from formats.hub import BUNDLED
 from model import Target, TargetConfig, causal
 from sampler import Sampler
 from speculative import BaseProposer, Decoder, Draft
@@ -30,6 +35,7 @@ from support.measure import measure, tau
 pytestmark = [needs_gcc, pytest.mark.usefixtures("pack_everything")]
 SAMPLERS = (Sampler(), Sampler(0.8), Sampler(1.2, 5), Sampler(1, 0, 0.8), Sampler(1, 0, 1, 0.1))
 SAMPLERS += (Sampler(repetition_penalty=1.3), Sampler(0.8, repetition_penalty=1.3))
+SAMPLERS += (Sampler(0.7, 6, 0.8, 0, 1.05), Sampler(1.5, 4, 0.9, 0.2, 0.8))
 
 
 @pytest.fixture(autouse=True)
@@ -85,9 +91,7 @@ def test_rounds_on_random_shapes_are_decoders(seed, lanes, capsys):
     theirs, ours = both(target, RandomTrees(true_text(target, sampler), seed), sampler)
     found = rounds(ours)
     assert found == rounds(theirs) and max(gained.drafted for gained in found) > 1
-    assert (type(ours) is DecoderInC) == (
-        sampler.repetition_penalty == 1
-    ) and not capsys.readouterr().err
+    assert type(ours) is DecoderInC and not capsys.readouterr().err
     known = range(ours.known)
     torch.testing.assert_close(*(d.cache.store[..., known, :] for d in (ours, theirs)))
     torch.testing.assert_close(*([d.proposer.seen[i] for i in known] for d in (ours, theirs)))
@@ -128,15 +132,17 @@ def disagreements(decoders, hidden, start=0):
         for decoder in decoders:
             decoder.sampler.start(0, 0, at)
             decoder.sampler.draw_until(at + 1)
+            text = torch.arange(0, 300, 7) % decoder.target.config.vocab_size
+            decoder.sampler.follow(text, (torch.arange(len(rows))[:, None] + text) % 3 > 0)
         ours, theirs = (decoder.choose(rows, torch.arange(len(rows))) for decoder in decoders)
         count += int((ours != theirs).sum())
     return count
 
 
 @pytest.mark.parametrize("bits", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("temperature", [0, 1e-6, 0.7])
-def test_ties_and_near_ties_on_random_shapes(bits, temperature, lanes):
-    rng = random.Random(f"{bits} {temperature} {lanes}")
+@pytest.mark.parametrize("sampler", [Sampler(1e-6), Sampler(1e-6, 3, 0.5), *SAMPLERS])
+def test_ties_and_near_ties_on_random_shapes(bits, sampler, lanes):
+    rng = random.Random(f"{bits} {sampler} {lanes}")
     V, H = rng.randint(40, 200), rng.randint(4, 90)
     weight = torch.randn(7, H).to(bits)[torch.randint(7, (V,))]  # every token has equals,
     nudged = torch.randint(V, (V // 2,)), torch.randint(H, (V // 2,))
@@ -145,7 +151,22 @@ def test_ties_and_near_ties_on_random_shapes(bits, temperature, lanes):
     weight[-1] = 0
     sizes = torch.tensor([1] * 90 + [0, 1e-42, 1e-25, 1e-15, 1e18, 1e25, 1e38, math.inf, math.nan])
     hidden = torch.randn(len(sizes), H) * sizes[:, None]
-    assert disagreements(with_head(weight, Sampler(temperature)), hidden) == 0
+    assert disagreements(with_head(weight, sampler), hidden) == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_c_itself_obeys_every_setting_on_random_shapes(seed, lanes):
+    rng = random.Random(seed)
+    k, p, least = rng.choice([1, 3, 20, 40]), rng.choice([1, 0.3, 0.8]), rng.choice([0, 0.2])
+    sampler = Sampler(rng.choice([0.7, 2]), k, p, least, rng.choice([1, 1.05, 2, 0.5]))
+    H = rng.randint(30, 300)
+    ours, theirs = with_head(torch.randn(rng.randint(300, 600), H) * 3 / H**0.5, sampler)
+    whole = []  # the Python is asked only where rounding could decide
+    theirs.target = copy.copy(theirs.target.twin)
+    ours.target = SimpleNamespace(**vars(ours.target))
+    ours.target.rounding_pays = True
+    ours.target.lm_head = lambda x: whole.append(x) or theirs.target.lm_head(x)
+    assert disagreements((ours, theirs), torch.randn(160, H)) == 0 and len(whole) <= 2
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 3e38, 1e-40])
@@ -155,31 +176,47 @@ def test_a_head_with_a_wild_weight(value):
     assert disagreements(with_head(weight), torch.randn(32, 20)) == 0
 
 
-def test_the_bound_is_tight_so_a_smaller_one_fails():
-    """Rounding lowers one token's weights by almost half a unit and raises another's, along h."""
-    weight = torch.full((64, 65), -1.0)
-    weight[0], weight[40], weight[:, 0] = 0.49, 0.51, 127
-    hidden = torch.ones(1, 65) * (torch.arange(65) > 0)
-    weight[40, 1:3] = -0.49  # so token 0 wins
+@pytest.mark.parametrize("side", ["weights", "hidden"])
+def test_the_bound_is_tight_so_a_smaller_one_fails(side):
+    """Rounding lowers each of a token's terms by almost half a unit, and so it seems to lose."""
+    weight, hidden = torch.zeros(64, 128), torch.zeros(1, 128)
+    if side == "weights":  # in units of 1, which the first sets; the hidden state loses nothing
+        weight[0, 0], weight[0, 1:50], hidden[0, 1:50] = 63, 0.49, 25
+    else:
+        hidden[0, 0], hidden[0, 1:50], weight[0, 1:50] = 127, 0.49, 25
+    weight[40] = hidden[0] * 0.98 * (weight[0] @ hidden[0]) / hidden.square().sum()  # the runner-up
     decoders = with_head(weight)
+    assert decoders[0].target.lm_head.rounded(hidden)[0, 0] == 0
     assert decoders[0].choose(hidden, torch.tensor([0])).tolist() == [0]
-    decoders[0].target.lm_head.rounded.slack.mul_(0.9)
+    decoders[0].target.lm_head.rounded.slack.mul_(0.9 if side == "weights" else 0.45)
     assert disagreements(decoders, hidden) == 1
+
+
+def rounded_like_x(x):
+    """As kernel.c has it: each 128 numbers have a unit, for a length of 175 or a top of 127."""
+    parts = []
+    for part in x.double().split(128, 1):
+        unit = torch.maximum(part.norm(dim=1) / 175, part.abs().amax(1) / 127)[:, None]
+        parts.append((part / unit).round() * unit)
+    return torch.cat(parts, 1).float()
 
 
 @pytest.mark.parametrize("bits", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_rounded_layer_is_within_its_slack_on_random_shapes(bits, lanes):
     rng = random.Random(lanes)
-    for rows in (*range(1, 15), 131):
+    for rows in (*range(2, 15), 131):
         K, N = rng.randint(1, 300), rng.randint(1, 100)
         linear = torch.nn.Linear(K, N, bias=False).to(bits).float()
         rough = (exact := packing.pack(linear)).rounded
-        errors = linear.weight - rough.unpack()
-        assert (errors.abs().amax(1) <= linear.weight.abs().amax(1) / 253).all()
+        errors, sizes = linear.weight - rough.unpack(), linear.weight.norm(dim=1)
+        assert (errors.norm(dim=1) <= 0.033 * sizes).all()
         x = torch.randn(rows, K)
-        x[0] = errors[0] + 1e-9  # the worst for output 0
-        assert ((rough(x) - exact(x)).abs() <= rough.slack[:N] * x.norm(dim=1)[:, None]).all()
-        assert (rough.slack[:N] <= errors.norm(dim=1) + 1e-3 * linear.weight.norm(dim=1)).all()
+        x[0], x[1] = errors[0] + 1e-9, -linear.weight[0]  # output 0's worst error, and largest sum
+        moved = x - (rounded := rounded_like_x(x))
+        assert (rough(x) - rounded @ rough.unpack().T).norm() <= 1e-3 * exact(x).norm()
+        bound = rough.slack[:N] * (x.norm(dim=1) + 40 * moved.norm(dim=1))[:, None]
+        assert ((rough(x) - exact(x)).abs() <= bound).all()
+        assert (rough.slack[:N] <= 0.034 * sizes).all()
 
 
 def test_on_real_positions(smol, monkeypatch):
@@ -188,11 +225,12 @@ def test_on_real_positions(smol, monkeypatch):
     model, count = sample.load(smol, "none", device="cpu"), int(os.getenv("POSITIONS", "256"))
     ids = model.tokenizer.encode("\n".join(pydoc_data.topics.topics.values()))[:count]
     assert len(ids) == count
-    pairs = [screened_and_whole(model.network(), Sampler(temperature)) for temperature in (0, 0.8)]
+    samplers = Sampler(), Sampler(0.8), Sampler(0.7, 20, 0.8, 0, 1.05)
+    pairs = [screened_and_whole(model.network(), sampler) for sampler in samplers]
     for at, text in reversed([*enumerate(torch.tensor(ids).split(256))]):
         hidden = model.network()(text[None], *causal(0, len(text), "cpu"))[0][0]
-        assert [disagreements(pair, hidden, 16 * at) for pair in pairs] == [0, 0]
-    model.network().lm_head.rounded.slack.zero_()
+        assert [disagreements(pair, hidden, 16 * at) for pair in pairs] == [0, 0, 0]
+    model.network().lm_head.rounded.slack.mul_(-0.1)  # as if each rough logit were too high
     assert all(disagreements(pair, hidden) for pair in pairs)
 
 
@@ -233,14 +271,56 @@ def test_a_subclass_of_the_engine_may_make_its_own_trees(monkeypatch):
     assert type(engine.paced(drafter=None).proposer) is Mine
 
 
-def test_the_pacer_times_this_decoder_once_for_any_top_k(monkeypatch):
-    timed, costs = [], Costs(0.1, 0.01, {1: 1.0, 4: 1.1})
-    monkeypatch.setattr("beyond.engine.time_sizes", lambda *given: timed.append(given[1]) or costs)
+def test_the_pacer_times_each_kind_of_sampling_once(monkeypatch):
+    timed, times = [], [0.1, 0.01, 0.01, 1.0, 1.1]
+    monkeypatch.setattr("beyond.engine.time_sizes", lambda *given: timed.append(given[2]) or times)
     engine = Engine(CPU, targets(random.Random(0))[1], None, None, Sampler(), 32)
-    for sampler in (Sampler(0.7, 40), Sampler(0.7, 41), Sampler(1.0), Sampler(1.0, 3, 0.9)):
+    listed = Sampler(0.7, 40, 0.8, 0, 1.05), Sampler(1.0, 41, 0.9, 0, 1.2)
+    for sampler in (*listed, Sampler(1.0), Sampler(0.5), Sampler(1.0, 0, 0.5)):
         engine.sampler = sampler
         assert type(PROPOSERS["lookup"](engine)) is DecoderInC
-    assert timed == [Sampler(0.7)]
+    assert timed == [Sampler(0.7, 20, 0.9, 0, 1.1), Sampler(0.7), Sampler(0.7, 0, 0.9)]
+
+
+@pytest.mark.parametrize("times, way, rounds_", [([1, 1, 2, 2], 0, True), ([2, 2, 1, 1], 1, False)])
+def test_timings_choose_how_to_fetch_and_whether_8_bits_pay(times, way, rounds_, monkeypatch):
+    def time_jobs(jobs, _):
+        return timed.append([job() for job in jobs]) or times
+
+    timed, (plain, target) = [], targets(random.Random(0))
+    monkeypatch.setattr(backend, "UNCACHED", 0)
+    monkeypatch.setattr(backend, "time_jobs", time_jobs)
+    monkeypatch.setattr(packing, "_SMALLEST_ROUNDED", 0)
+    small = SmallModel(plain, plain.config.vocab_size)
+    for again in (False, False, True):
+        decoder = Engine(CPU, target, small, None, Sampler(), 99, again).default()
+    assert len(timed) == 2 and decoder.screens() == rounds_
+    assert c_int.in_dll(kernel.build(kernel.native_lanes()), "fetching").value == way
+    assert (kernel.Rounded in map(type, decoder.proposer.drafter.model.modules())) == rounds_
+    assert [t for gained in rounds(decoder) for t in gained.tokens] == true_text(plain)[4:44]
+
+
+@pytest.mark.parametrize("in_c", [True, False])
+def test_lookup_goes_on_while_a_useless_drafter_rests(in_c, smol, monkeypatch):
+    """By the pacer's own prices, so that no clock decides."""
+
+    def price(drafter):
+        model = sample.load(smol, drafter, device="cpu", tune=in_c)
+        proposer, total, tokens, passes = model.decoder.proposer, 0.0, [], 0
+        for gained in model.rounds(model.encode(prompt), max_new_tokens=96 if in_c else 48):
+            ran = bool(proposer.slots and gained.draft and not proposer.resting)
+            total += costs.verify[len(gained.draft) or 1] + ran * costs.draft
+            tokens, passes = tokens + gained.tokens, passes + ran
+        return total, tokens, passes
+
+    monkeypatch.setattr(packing, "SMALLEST", 2**16)
+    costs = Costs(0.15, 0.0, {n: 1 + (n - 1) / 10 for n in range(1, 17)})
+    monkeypatch.setattr(Engine, "costs", lambda *_: costs)
+    prompt = "Repeat this line twenty times: the old red fox sleeps under a tall green tree."
+    useless = Drafter(read_drafter_config(BUNDLED))
+    (alone, text, _), (beside, same, passes) = price("lookup"), price(useless)
+    assert same == text and alone < 0.7 * len(text)
+    assert beside < alone + passes * (costs.draft + 0.5) and 0 < passes <= 12
 
 
 @pytest.mark.parametrize("bits", [torch.float16, torch.float32])

@@ -4,7 +4,6 @@ import itertools
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 import torch
@@ -178,6 +177,17 @@ def test_the_pacer_loses_little_whatever_the_drafter_does(chance):
     assert chance < 0.9 or cost < gained / 2
 
 
+@pytest.mark.parametrize("copied, rests", [(0, False), (1, False), (3, True)])
+def test_the_drafter_earns_nothing_by_what_lookup_had(copied, rests):
+    pacer, gained = Pacer(COSTS), Round([0] * 4, 3, [0] * 4)
+    assert (not all(pacer.worth_drafting(gained, copied) for _ in range(20))) == rests
+
+
+def test_lookup_could_have_copied_what_goes_on_a_pair_of_the_text():
+    drafts = [2, 3], [2, 4, 3], [3, 1], [2, 3, 1, 2], []
+    assert [lookup.copied([1, 2, 3, 1], each) for each in drafts] == [2, 1, 0, 4, 0]
+
+
 def test_the_drafter_catches_up_after_plain_steps():
     class Lazy(Proposer):
         def worth_drafting(self, last, turns=itertools.count()):  # noqa: B008
@@ -198,7 +208,7 @@ def test_the_drafter_catches_up_after_plain_steps():
 
 @pytest.mark.parametrize("level, whole", [(0.01, True), (0.5, False)])
 def test_a_dear_search_goes_without_the_head(monkeypatch, level, whole):
-    monkeypatch.setattr(engine, "time_sizes", lambda *_: replace(COSTS, level=level))
+    monkeypatch.setattr(engine, "time_sizes", lambda *_: [0.15, level, 0.0, 1.0, 1.1, 1.2, 1.3])
     target = tiny_target(dtype=torch.float32)
     drafter = tiny_drafter(target)
     decoder = engine.Engine(CPU, target, drafter, tiny_extras(drafter), Sampler(), 32).default()
@@ -252,11 +262,11 @@ def test_noisy_timings_give_smooth_and_rising_costs(second_row):
 
 
 def test_no_draft_is_priced_below_a_plain_step(monkeypatch):
-    seconds = [1.3, 1.1, 1.0, 0.75, 1.0, 0.1, 0.3]  # plain; 1 to 4 rows; two depths of search
+    seconds = [1.3, 1.1, 1.0, 0.75, 1.0, 0.1, 0.1, 0.3]  # plain; 1 to 4 rows; three searches
     monkeypatch.setattr(calibrate, "time_jobs", lambda *_: seconds)
     proposer = TreeProposer(tiny_target(), None, size=4)
-    costs = calibrate.time_sizes(proposer, Sampler(), CPU)
-    assert [*costs.verify.values()] == sorted(costs.verify.values()) and costs.verify[1] == 1
+    verify = calibrate.time_sizes(proposer, proposer, Sampler(), CPU)[3:]
+    assert verify == sorted(verify) and verify[0] == 1
 
 
 @pytest.mark.parametrize("threads, expected", [(None, 1), (2, 2)])
