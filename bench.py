@@ -27,8 +27,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from baselines.small_model import SmallModel
+from beyond.calibrate import time_jobs
 from beyond.engine import PROPOSERS, Engine, choose_decoder, warm_up
 from beyond.extras import Extras
+from cpu.kernel import Packed, Prefetching, huge_empty
+from cpu.packing import Half
+from cpu.round import DecoderInC
 from data.benchmarks import load_prompts
 from drafter import Drafter
 from errors import UserError, first_line, harmless, note, run
@@ -39,7 +43,7 @@ from formats.hub import find_folder
 from formats.locate import Setup, trained_drafters
 from lab.peers import Method, Peers, installed
 from lab.tables import print_tables
-from model import causal
+from model import TargetConfig, causal
 from sample import Reference
 from speculative import BaseProposer, Decoder, Draft, Round
 from support.measure import Result, measure, repetition, speed, tau
@@ -205,6 +209,17 @@ def logit_gap(engine: Engine, prompt: list[int], one: list[int], other: list[int
     return abs(float(logits[one[at]] - logits[other[at]]))
 
 
+def tau_by_context(prompts: list[list[int]], results: list[Result]) -> dict[int, float]:
+    """τ of the rounds that began at a length of up to 128 tokens, up to 256, and so on."""
+    rounds: dict[int, list[int]] = {}
+    for prompt, result in zip(prompts, results, strict=True):
+        length = len(prompt)
+        for gained in result.accepted:
+            rounds.setdefault(max(128, 1 << (length - 1).bit_length()), []).append(gained)
+            length += gained
+    return {limit: sum(counts) / len(counts) for limit, counts in sorted(rounds.items())}
+
+
 def summary(
     name: str, runner: Runner, plain: Runner, prompts: list[list[int]], engine: Engine
 ) -> dict[str, Any]:
@@ -233,6 +248,7 @@ def summary(
         "accepted_by_slot": [
             sum(k >= slot for k in kept) / len(kept) for slot in range(1, max(kept, default=0) + 1)
         ],
+        "tau_by_context": tau_by_context(prompts, results) if kept else {},
     }
 
 
@@ -258,6 +274,21 @@ def take_turns(
     for index, prompt in enumerate(tqdm(prompts, harmless(title), leave=False)):
         turn(prompt, count, seed + index)
     return [summary(name, r, runners["plain"], prompts, engine) for name, r in runners.items()]
+
+
+def _bandwidth(engine: Engine) -> float:
+    """Bytes a second, in the quickest of many sums over more memory than any cache holds."""
+    memory = huge_empty(torch.float32, 2**26).fill_(1).to(engine.runtime.device)
+    return memory.nbytes / min(time_jobs([memory.sum] * 12, engine.runtime))
+
+
+def _streamed(engine: Engine) -> int:
+    """The bytes of the matrices, each of which a plain step reads once."""
+    matrices = [m for m in engine.target.modules() if isinstance(m, Packed | torch.nn.Linear)]
+    if isinstance(decoder := engine.plain(), DecoderInC) and decoder.screens():
+        matrices[-1] = decoder.target.lm_head.rounded
+    stored = (m.packed if isinstance(m, Prefetching) else m.weight for m in matrices)
+    return sum(x.nbytes // (1 + isinstance(m, Half)) for m, x in zip(matrices, stored, strict=True))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -289,6 +320,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         with engine.runtime.threads_for(engine.target.config):
             count, about = flags.max_new_tokens, {"set": title, "runtime": str(engine.runtime)}
             rows = take_turns(runners, title, prompts, setup, engine, count, flags.seed)
+        if type(engine.target.config) is TargetConfig:  # of others, we cannot tell what is read
+            bandwidth, used = _bandwidth(engine), _streamed(engine) * rows[0]["tokens_per_second"]
+            rows[0] |= {"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_share": used / bandwidth}
         if flags.json:
             processor = torch.cpu.get_capabilities().get("cpu_name")
             more = {"temperature": flags.temperature, "processor": processor}

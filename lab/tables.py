@@ -45,11 +45,15 @@ def print_tables(title: str, rows: Sequence[dict[str, Any]]) -> None:
             "" if row["identical"] is None else f"{row['identical']}/{row['prompts']}",
         ])  # fmt: skip
     print(f"{title}, {rows[0]['repeated_4_grams']:.0%} of 4-grams repeat\n\n{markdown(table)}\n")
+    if "bandwidth_share" in (plain := rows[0]):
+        share, whole = plain["bandwidth_share"], plain["bandwidth_gb_s"]
+        print(f"a plain step reads its weights at {share:.0%} of the {whole:.1f} GB/s of a sum")
     for row in rows:
         if gaps := ", ".join(f"{gap:.1e}" for gap in row["logit_gaps"]):
             print(f"{row['method']} parts from plain at logit gaps of {gaps}")
         if slots := " ".join(f"{share:.0%}" for share in row["accepted_by_slot"]):
-            print(f"{row['method']}: accepted by slot {slots}")
+            lengths = (f"≤{limit} {tau:.2f}" for limit, tau in row["tau_by_context"].items())
+            print(f"{row['method']}: accepted by slot {slots}; τ by context {', '.join(lengths)}")
     print(flush=True)
 
 

@@ -298,8 +298,9 @@ def test_every_command_chooses_the_same_decoder(
         check(methods[name]())
 
 
-def test_the_default_builds_one_proposer(monkeypatch):
+def test_the_default_builds_one_proposer_with_the_drafter(monkeypatch):
     built, tree = [], Engine.tree
     monkeypatch.setattr(Engine, "costs", lambda *_: Costs(0.1, 0.01, {1: 1.0, 16: 1.5}))
     monkeypatch.setattr(Engine, "tree", lambda *a, **k: built.append(tree(*a, **k)) or built[-1])
-    assert [tiny().decoder.proposer] == built
+    proposer = tiny().decoder.proposer
+    assert [proposer, proposer.stand_in] == built and not proposer.stand_in.slots

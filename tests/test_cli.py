@@ -147,7 +147,7 @@ def test_colour_and_control_characters(capsys, monkeypatch, terminal, no_color):
 
 def test_the_benchmark_prints_every_row_and_its_costs(cli):
     out = cli("bench", *BOTH, "--sweep", "--limit", 1, "--max-new-tokens", 12).out
-    assert all(word in out for word in ("break-even τ", "draft ms", "by slot"))
+    assert all(word in out for word in ("break-even τ", "draft ms", "by slot", "τ by context"))
     assert len(re.findall(r"(?m)^\| (plain|paper|\+|tree).* 1/1 \|$", out)) == 13
 
 

@@ -230,7 +230,7 @@ def test_on_real_positions(smol, monkeypatch):
     for at, text in reversed([*enumerate(torch.tensor(ids).split(256))]):
         hidden = model.network()(text[None], *causal(0, len(text), "cpu"))[0][0]
         assert [disagreements(pair, hidden, 16 * at) for pair in pairs] == [0, 0, 0]
-    model.network().lm_head.rounded.slack.mul_(-0.1)  # as if each rough logit were too high
+    model.network().lm_head.rounded.units[::2] *= 0.5  # errors far beyond the slack
     assert all(disagreements(pair, hidden) for pair in pairs)
 
 

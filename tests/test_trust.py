@@ -240,9 +240,9 @@ def test_damaged_timings_are_taken_again(cli):
     command = ("sample", *TINY[:2], "--prompt", "a a a", "--max-new-tokens", 9, "--json")
     expected = json_lines(cli(*command).out)[0]["token_ids"]
     (path,) = Path("cache/timings").iterdir()
-    edit_json(path, verify=[[16, 1.0]])
+    edit_json(path, times=[1.0])
     assert json_lines(cli(*command).out)[0]["token_ids"] == expected
-    assert len(json.loads(path.read_bytes())["verify"]) > 5
+    assert len(json.loads(path.read_bytes())["times"]) > 5
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs process ids")
