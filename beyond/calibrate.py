@@ -8,7 +8,6 @@ import platform
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -131,10 +130,8 @@ def time_round(decoder: Decoder, runtime: Runtime) -> float:
 
 def typical(rule: Sampler) -> Sampler:
     """One that costs about the same, so that a small change of settings needs no new timing."""
-    usual = Sampler(repetition_penalty=1.0 if rule.repetition_penalty == 1 else 1.1)
-    k, p = rule.top_k and (20 if rule.top_k <= 200 else 1000), rule.top_p < 1 or rule.min_p
-    drawn = replace(usual, temperature=0.7, top_k=k, top_p=0.9 if p else 1.0)
-    return drawn if rule.temperature else usual
+    whole = rule.top_k > 200 or (not rule.top_k and (rule.top_p < 1 or rule.min_p))  # every logit
+    return Sampler(0.7, top_p=0.9 if whole else 1.0) if rule.temperature else Sampler()
 
 
 def default_sizes(runtime: Runtime) -> tuple[int, ...]:

@@ -8,7 +8,7 @@
 
 #include "search.c"
 
-enum { MOST = 200, UNSURE = -1 };  // the longest list of best tokens; a choice left to Python
+enum { MOST = 200, UNSURE = -1, UNNEEDED = -2 };  // the largest top-k; a choice left to Python
 
 typedef struct {
     Matrix exact, rough;
@@ -16,9 +16,10 @@ typedef struct {
     const float *noise;           // the sampler's ring, (ring, V)
     const long *positions;        // (N,) of the rows; the choice is for the one after
     const long *history;          // (N, S) the tokens that each row's penalty is for
+    const long *tokens, *parents; // (N,) of the draft, or NULL
     float *logits;                // (N, V), room to work in
-    long *choices;                // (N,)
-    long N, S, ring, top_k;       // top_k is MOST at most
+    _Atomic long *choices;        // (N,), UNSURE at first
+    long N, S, ring, top_k;
     float temperature, top_p, margin, penalty;  // min-p keeps what is within `margin` of the best
 } Head;
 
@@ -77,10 +78,10 @@ static long find(Row r, Node *best, long k, float temperature) {
     return best->token;
 }
 
-// Sampler.restrict and min-p, and then the noise.
-static long restricted(Row r) {
+// Sampler.restrict, with this top-k, and min-p, and then the noise.
+static long restricted(Row r, long k) {
     Node best[MOST + 1];
-    long k = r.h->top_k, choice = UNSURE;
+    long choice = UNSURE;
     float T = r.h->temperature, shares[MOST], sum = 0, so_far = 0, top = -INFINITY;
     if (find(r, best, k, 0) == UNSURE) return UNSURE;
     float least = best[k - 1].score;
@@ -119,16 +120,22 @@ static long choose_one(const Head *h, long i, float *room) {
     }
     for (long j = 0; j < h->S; j++) r.rough[r.history[j]] = r.exact[r.history[j]];
 
-    // Most often the noise picks the likeliest token, which every rule keeps.
-    Node best[2];
-    long choice = find(r, best, 1, h->temperature);
-    return !h->top_k || choice == find(r, best, 1, 0) ? choice : restricted(r);
+    // A long list is dear. Most often the noise picks a token that a short list keeps, and so does
+    // every longer one.
+    long choice = find(r, (Node[2]){0}, 1, h->temperature);
+    for (long k = 1; k < h->top_k; k *= 5)
+        if (choice == restricted(r, k)) return choice;
+    return h->top_k ? restricted(r, h->top_k) : choice;
 }
 
 static void screen(Worker *w, const void *job) {
     const Head *h = job;
     matmul(w, h->logits, h->exact.outputs, h->hidden, h->N, h->rough, 0);
-    SHARE(i, h->N) h->choices[i] = choose_one(h, i, w->scratch);
+    SHARE(i, h->N) {  // no choice is needed after a draft that is already known to be wrong
+        long wanted = h->tokens && i ? h->choices[h->parents[i]] : UNSURE;
+        int wrong = wanted != UNSURE && wanted != h->tokens[i];
+        h->choices[i] = wrong ? UNNEEDED : choose_one(h, i, w->scratch);
+    }
 }
 
 int choose(const Head *h, int threads) {

@@ -26,7 +26,7 @@ from speculative import Decoder
 
 CHead = struct(
     ("exact rough", CMatrix),
-    ("slack hidden noise positions history logits choices", c_void_p),
+    ("slack hidden noise positions history tokens parents logits choices", c_void_p),
     ("N S ring top_k", c_long),
     ("temperature top_p margin penalty", c_float),
 )
@@ -85,16 +85,17 @@ class DecoderInC(Decoder):
         drawn = not rule.temperature or (few and readable(rule.noise, len(rule.noise), V))
         return drawn and self.target.rounding_pays
 
-    def choices(self, hidden: Tensor, positions: list[int]) -> list[int]:
+    def choices(self, hidden: Tensor, positions: list[int], *draft: list[int]) -> list[int]:
         head, rule, N, V = self.head, self.sampler, len(positions), self.head.exact.outputs
         history = rule.history.numpy() if rule.repetition_penalty != 1 else np.empty((N, 0))
-        history, chosen = np.ascontiguousarray(history, "i8"), (c_long * N)(-1)
+        history, chosen = np.ascontiguousarray(history, "i8"), (c_long * N)(*[-1] * N)
         whole = readable(hidden, N, head.exact.inputs) and min(positions) >= 0 and len(history) == N
         if whole and self.screens():
             if len(self.logits) < N * V:
                 self.logits = np.empty(N * V, "f4")
-            at, T = (c_long * N)(*positions), rule.temperature
-            head.positions, head.choices = ctypes.addressof(at), ctypes.addressof(chosen)
+            T, lists = rule.temperature, [(c_long * N)(*x) for x in (positions, *draft)]
+            places = *map(ctypes.addressof, (chosen, *lists)), None, None
+            head.choices, head.positions, head.tokens, head.parents = places[:4]
             head.hidden, head.logits = hidden.data_ptr(), self.logits.ctypes.data
             head.history, (head.N, head.S) = history.ctypes.data, history.shape
             head.noise, head.ring = rule.noise.data_ptr(), len(rule.noise)
@@ -129,7 +130,8 @@ class DecoderInC(Decoder):
         if self.sampler.repetition_penalty != 1:
             text = np.append(self.text.numpy()[:length], tokens)
             self.sampler.follow(*map(torch.from_numpy, (text, bias[0] == 0)))
-        return self.choices(torch.from_numpy(x), positions), features
+        parents = [path[-2:][0] for path in paths]
+        return self.choices(torch.from_numpy(x), positions, tokens, parents), features
 
     def plain_step(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         text, (length,) = self.text.numpy(), self.length.tolist()

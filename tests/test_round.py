@@ -279,7 +279,7 @@ def test_the_pacer_times_each_kind_of_sampling_once(monkeypatch):
     for sampler in (*listed, Sampler(1.0), Sampler(0.5), Sampler(1.0, 0, 0.5)):
         engine.sampler = sampler
         assert type(PROPOSERS["lookup"](engine)) is DecoderInC
-    assert timed == [Sampler(0.7, 20, 0.9, 0, 1.1), Sampler(0.7), Sampler(0.7, 0, 0.9)]
+    assert timed == [Sampler(0.7), Sampler(0.7, 0, 0.9)]
 
 
 @pytest.mark.parametrize("times, way, rounds_", [([1, 1, 2, 2], 0, True), ([2, 2, 1, 1], 1, False)])
