@@ -306,7 +306,7 @@ static void multiply(float *y, long stride, const Strip *x, long rows, Matrix w,
 // that threads finish together even if one is slower.
 static void matmul(Worker *w, float *y, long stride, const float *x, long M, Matrix by, int add) {
     long panels = groups(by.outputs, 2 * LANES), items = groups(M, BLOCK) * panels, copied = -1;
-    long runs = least(items, most(1, 4 * w->team->threads - 4));
+    long runs = least(items, most(1, 4 * w->team->threads * groups(M, BLOCK) - 4));
     Strip *tiles = (Strip *)w->scratch;
     #define START(run) (items - items * (runs - (run)) * (runs - (run)) / (runs * runs))
     SHARE(run, runs) for (long item = START(run), end = START(run + 1); item < end; item++) {
