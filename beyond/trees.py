@@ -74,6 +74,7 @@ class TreeProposer(Proposer):
 
     def allocate(self, capacity: int) -> None:
         if self.stand_in:
+            self.stand_in.sampler = self.sampler
             self.stand_in.allocate(capacity)
         if self.slots:
             super().allocate(capacity)
@@ -92,7 +93,6 @@ class TreeProposer(Proposer):
         if not (pacer := self.pacer or self.gate) or not self.stand_in:
             return pacer.worth_drafting(last) if pacer else True
         if self.resting or not last:
-            self.stand_in.sampler = self.sampler
             self.stand_in.worth_drafting(last)
         kept = last.tokens[: last.drafted] if last and not self.resting else []
         copied = lookup.copied(self.before, kept) if kept else 0

@@ -1,5 +1,4 @@
-// The target's choice of token, as its whole head and sampler.Sampler would make it, from half the
-// bytes.
+// The token that the target's whole head and sampler.Sampler would choose, from half the bytes.
 //
 // A copy of the head in 8 bits gives rough logits, each within a known slack of the true one (see
 // `rounding` in kernel.c). A token whose upper bound is below another's true logit cannot win. The
@@ -8,17 +7,18 @@
 
 #include "search.c"
 
-enum { MOST = 200, UNSURE = -1, UNNEEDED = -2 };  // the largest top-k; a choice left to Python
+enum { MOST = 200 };                  // the largest top-k
+enum { UNSURE = -1, UNNEEDED = -2 };  // a choice that is left to Python, and one that nothing reads
 
 typedef struct {
     Matrix exact, rough;
-    const float *slack, *hidden;  // (V,) and (N, H)
-    const float *noise;           // the sampler's ring, (ring, V)
-    const long *positions;        // (N,) of the rows; the choice is for the one after
-    const long *history;          // (N, S) the tokens that each row's penalty is for
-    const long *tokens, *parents; // (N,) of the draft, or NULL
-    float *logits;                // (N, V), room to work in
-    _Atomic long *choices;        // (N,), UNSURE at first
+    const float *slack, *hidden;   // (V,) and (N, H)
+    const float *noise;            // the sampler's ring, (ring, V)
+    const long *positions;         // (N,) of the rows; the choice is for the one after
+    const long *history;           // (N, S) the tokens that each row's penalty is for
+    const long *tokens, *parents;  // (N,) of the draft, or NULL
+    float *logits;                 // (N, V), room to work in
+    _Atomic long *choices;         // (N,), UNSURE at first
     long N, S, ring, top_k;
     float temperature, top_p, margin, penalty;  // min-p keeps what is within `margin` of the best
 } Head;
@@ -50,8 +50,7 @@ static floats true_logits(Row r, long t, float temperature) {
     return perturbed(r, t, found, temperature);
 }
 
-// The k best tokens, in order, and then any that ties with the last of them.
-// Returns the best, which is the first of equals.
+// The k best tokens, in order, and then any that ties with the last. Returns the first.
 static long find(Row r, Node *best, long k, float temperature) {
     for (long j = 0; j <= k; j++) best[j] = (Node){0, 0, -INFINITY};
     for (long t = 0; t < r.V; t += LANES) {
