@@ -24,7 +24,7 @@ from speculative import KEY_MULTIPLE, Decoder, Draft, Proposer, chain
 from support.files import cache_folder, json_file, read_json, write_files
 from support.runtime import Runtime
 
-VERSION = 5
+VERSION = 6
 CPU_SIZES, GPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16), (1, 4, 8, 16, 32, 64)
 LENGTH = 128  # of the text at which steps are timed
 FEWEST, MOST, SECONDS = 3, 15, 2.5  # passes over all the jobs, and the time after which to stop

@@ -142,10 +142,11 @@ class Engine:
     def _paced(self, largest: TreeProposer, **options: Any) -> Decoder:
         pacer = Pacer(self.costs(largest))
         if self.runtime.device.type == "cpu" and not self.whole_graphs():
-            largest.pacer = pacer
-            if largest.slots and largest.use_lookup:
+            largest.pacer, usual = pacer, type(largest).propose is TreeProposer.propose
+            if largest.slots and largest.use_lookup and usual:
                 costs = replace(pacer.costs, draft=0.0, level=pacer.costs.lookup)
                 alone = self._largest(**_ALONE, pacer=Pacer(costs))
+                alone.size = min(alone.size, largest.size)  # the decoder has room for no more
                 largest.stand_in = self.runtime.backend.search(alone, self.sampler)
             return self.decoder(largest)
         proposer = self.tree(calibrate.best_fixed_size(pacer.costs), gate=pacer, **options)

@@ -101,10 +101,14 @@ class CpuBackend(Backend):
             fetching.value = way
             target.logits(torch.zeros(1, 2, dtype=torch.long))
 
-        jobs = partial(read, 0), partial(head.rounded, x), partial(read, 1), partial(head, x)
+        def choose() -> list[bool]:
+            pages, once = time_jobs([partial(read, 0), partial(read, 1)], runtime)
+            flush = partial(read, once < pages)
+            times = time_jobs([flush, partial(head.rounded, x), flush, partial(head, x)], runtime)
+            return [once < pages, times[1] < times[3]]
+
         what = target.config, head.packed.dtype, str(runtime)
-        pages, rounded, once, exact = remembered(what, partial(time_jobs, jobs, runtime), again)
-        fetching.value, target.rounding_pays = once < pages, rounded < exact
+        fetching.value, target.rounding_pays = remembered(what, choose, again)
 
     def search(self, proposer: Any, sampler: Sampler) -> Any:
         if type(proposer) is not TreeProposer or not isinstance(proposer.target, TargetInC):

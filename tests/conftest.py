@@ -104,6 +104,8 @@ def folder(tmp_path):
 @pytest.fixture(params=[4, 8, 16])
 def lanes(request, monkeypatch):
     """Each width runs on the instructions made for it, as far as this processor has them."""
+    if request.param > kernel.native_lanes():  # optimising such vectors takes gcc over a minute
+        monkeypatch.setattr(kernel, "FLAGS", kernel.FLAGS.replace("-O2", "-Og"))
     kernel.build(request.param)
     for module in (kernel, search, rounds):
         monkeypatch.setattr(module, "native_lanes", lambda: request.param)

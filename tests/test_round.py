@@ -282,20 +282,22 @@ def test_the_pacer_times_each_kind_of_sampling_once(monkeypatch):
     assert timed == [Sampler(0.7), Sampler(0.7, 0, 0.9)]
 
 
-@pytest.mark.parametrize("times, way, rounds_", [([1, 1, 2, 2], 0, True), ([2, 2, 1, 1], 1, False)])
+@pytest.mark.parametrize("times, way, rounds_", [([1, 2, 1, 3], 0, True), ([3, 2, 3, 1], 1, False)])
 def test_timings_choose_how_to_fetch_and_whether_8_bits_pay(times, way, rounds_, monkeypatch):
     def time_jobs(jobs, _):
-        return timed.append([job() for job in jobs]) or times
+        timed.append([(job(), fetching.value)[1] for job in jobs])
+        return times[: len(jobs)]
 
     timed, (plain, target) = [], targets(random.Random(0))
+    fetching = c_int.in_dll(kernel.build(kernel.native_lanes()), "fetching")
     monkeypatch.setattr(backend, "UNCACHED", 0)
     monkeypatch.setattr(backend, "time_jobs", time_jobs)
     monkeypatch.setattr(packing, "_SMALLEST_ROUNDED", 0)
     small = SmallModel(plain, plain.config.vocab_size)
     for again in (False, False, True):
         decoder = Engine(CPU, target, small, None, Sampler(), 99, again).default()
-    assert len(timed) == 2 and decoder.screens() == rounds_
-    assert c_int.in_dll(kernel.build(kernel.native_lanes()), "fetching").value == way
+    assert timed == [[0, 1], [way] * 4] * 2 and decoder.screens() == rounds_
+    assert fetching.value == way
     assert (kernel.Rounded in map(type, decoder.proposer.drafter.model.modules())) == rounds_
     assert [t for gained in rounds(decoder) for t in gained.tokens] == true_text(plain)[4:44]
 

@@ -188,6 +188,21 @@ def test_lookup_could_have_copied_what_goes_on_a_pair_of_the_text():
     assert [lookup.copied([1, 2, 3, 1], each) for each in drafts] == [2, 1, 0, 4, 0]
 
 
+def test_the_stand_in_fits_the_decoder_and_never_passes_by_a_users_own_search(monkeypatch):
+    class Own(TreeProposer):
+        def propose(self, *arguments):
+            return self.search(*arguments)
+
+    monkeypatch.setattr(engine.Engine, "costs", lambda *_: COSTS)
+    target = tiny_target(dtype=torch.float32)
+    made = engine.Engine(CPU, target, tiny_drafter(target), None, Sampler(), 64)
+    narrow = made.paced(width=1)
+    assert narrow.proposer.stand_in.size == narrow.size < 16
+    made.drafter.proposers = Proposer, Own
+    assert (own := made.paced()).proposer.stand_in is None
+    assert tokens(own, PROMPT, 24) == tokens(narrow, PROMPT, 24) == greedy(target, PROMPT, 24)
+
+
 def test_the_drafter_catches_up_after_plain_steps():
     class Lazy(Proposer):
         def worth_drafting(self, last, turns=itertools.count()):  # noqa: B008
