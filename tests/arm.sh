@@ -31,7 +31,7 @@ if [ ! -e "$home/ready" ]; then
     fi
     unpack arm64 python3.11 libstdc++6 libgomp1
     unpack amd64 qemu-user-static gcc-aarch64-linux-gnu libc6-dev-arm64-cross
-    wheels --no-deps torch==2.10.0  # the last whose Arm wheel loads without CUDA's libraries
+    wheels --no-deps torch==2.10.0  # below our floor, but this Arm wheel needs no CUDA
     wheels pytest sympy networkx numpy tiktoken tqdm safetensors huggingface_hub jinja2
     touch "$home/ready"
 fi

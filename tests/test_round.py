@@ -204,14 +204,14 @@ def rounded_like_x(x):
 @pytest.mark.parametrize("bits", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_rounded_layer_is_within_its_slack_on_random_shapes(bits, lanes):
     rng = random.Random(lanes)
-    for rows in (*range(2, 15), 131):
+    for rows in (*range(1, 15), 131):
         K, N = rng.randint(1, 300), rng.randint(1, 100)
         linear = torch.nn.Linear(K, N, bias=False).to(bits).float()
         rough = (exact := packing.pack(linear)).rounded
         errors, sizes = linear.weight - rough.unpack(), linear.weight.norm(dim=1)
         assert (errors.norm(dim=1) <= 0.033 * sizes).all()
         x = torch.randn(rows, K)
-        x[0], x[1] = errors[0] + 1e-9, -linear.weight[0]  # output 0's worst error, and largest sum
+        x[-1], x[0] = -linear.weight[0], errors[0] + 1e-9  # output 0's largest sum, and worst error
         moved = x - (rounded := rounded_like_x(x))
         assert (rough(x) - rounded @ rough.unpack().T).norm() <= 1e-3 * exact(x).norm()
         bound = rough.slack[:N] * (x.norm(dim=1) + 40 * moved.norm(dim=1))[:, None]
