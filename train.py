@@ -98,7 +98,7 @@ def slot_weights(block: int, rising: bool, progress: Tensor) -> Tensor:
     # The paper has γ = 7, 5 and 4 for B = 16, 10 and 8. For other lengths, B / 2 is our choice.
     gamma = progress.new_full((), 7.0 if block == 16 else block / 2)
     # DFlare's rising γ: the early slots first, then the later ones. At B = 16, from 4.5 to 9.5.
-    if rising:
+    if rising:  # the schedule is from secondary notes; its authors' released script holds γ at 7
         gamma = gamma * (0.64 + (1.36 - 0.64) * progress)
     return torch.exp(-torch.arange(block - 1, device=progress.device) / gamma)
 

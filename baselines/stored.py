@@ -1,4 +1,4 @@
-"""EAGLE-3's folders, in its authors' layout."""
+"""Reads and writes an EAGLE-3 drafter's folder, under its authors' names for keys and tensors."""
 
 import re
 from dataclasses import replace

@@ -1,5 +1,5 @@
-"""What train.py's `main` sets up, for EAGLE-3. Its data has to come before its network, whose head
-has a row for each token of a draft vocabulary."""
+"""Sets up a training run for an EAGLE-3 drafter. Its data has to come before its network, whose
+head has a row for each of the tokens that are frequent in that data."""
 
 from typing import Any
 

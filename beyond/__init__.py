@@ -1,1 +1,1 @@
-"""What goes beyond the papers: trees, lookup, a previous-token head and pacing."""
+"""What we add to the papers: trees of drafts, copying from the text, and drafting what pays."""

@@ -1,4 +1,4 @@
-"""Timing this machine, for the pacer: once for each pair of models, and remembered."""
+"""Times drafting, and verifying each number of tokens, on this machine, and remembers it."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""Putting a decoder together: the models, tuned; a proposer; its pacer; compilation."""
+"""Builds a decoder from loaded models: chooses how it drafts, how much, and whether it compiles."""
 
 import copy
 import inspect

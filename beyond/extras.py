@@ -1,4 +1,5 @@
-"""What a drafter may have beyond the papers: a draft vocabulary, a previous-token head, a window.
+"""What a drafter may have beyond the papers: a short list of tokens to score, a small network that
+corrects each guess for the one before it, and a limit on how far back it looks.
 
 They are stored apart from the drafter, which stays a complete DFlash or DFlare without them.
 """

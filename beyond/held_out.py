@@ -1,4 +1,4 @@
-"""What a run's drafter gains on its held-out prompts, with the trees and lookup of sample.py."""
+"""Measures what a new drafter gains in default decoding, on prompts kept out of its training."""
 
 import math
 import time

@@ -1,6 +1,6 @@
 """Pacing: how much of a draft to verify, and when not to draft at all.
 
-Costs are counted in plain steps, and come from timings of this machine (calibrate.py). The pacer
+Costs are counted in plain steps, and come from earlier timings of this machine. The pacer itself
 never reads a clock, so with the same timings a text is always decoded in the same rounds.
 """
 

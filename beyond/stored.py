@@ -1,4 +1,4 @@
-"""The file of a drafter's extras: their tensors, with the format's version and the window."""
+"""Reads and writes extras.tensors, the file for what a drafter has beyond the papers' network."""
 
 from pathlib import Path
 

@@ -1,4 +1,5 @@
-"""The back end of a CPU: packed copies of the networks, and our C wherever the guard allows it.
+"""Chooses what runs on a CPU. It copies each network with its matrices rearranged ("packed") for
+speed, and runs our C on them unless the user has changed the Python that the C repeats.
 
 found                                           runs
 nothing changed                                 the C

@@ -1,4 +1,4 @@
-"""Whether the C may stand in for the Python: only while that is the Python it was written for.
+"""Checks that the Python which our C repeats is unchanged, since only then may the C run for it.
 
 The guard keeps no list of functions, since a list always misses one. It asks of whole modules
 whether the source has been edited, and whether anything in them has been replaced since. A trial

@@ -1,4 +1,4 @@
-"""A linear layer and a norm on kernel.c, which is compiled when first needed, and then cached.
+"""Compiles our C when it is first needed, caches it, and wraps it as a linear layer and a norm.
 
 With no C compiler, or with CC=false, packing.py uses torch's kernels. C knows nothing of autograd,
 so wherever a gradient is needed, these layers hand the work to torch.

@@ -1,4 +1,4 @@
-// All the layers of a pass in one call: model.Layer, for the target and for the drafter.
+// All the transformer layers of a pass in one call, for the target and for the drafter.
 //
 //   x ─┬─ rmsnorm ─ project ─ rotate ─ attend ─ o ─ + ─┬─ rmsnorm ─ gate_up ─ swiglu ─ down ─ + ─ tap
 //      └────────────────────────────────────────────┘  └──────────────────────────────────────┘

@@ -1,4 +1,4 @@
-"""A target or a drafter whose layers run through layer.c.
+"""Runs all the layers of a target or a drafter in one call of our C.
 
 model.py stays the definition, and only `run_layers` is replaced. C checks nothing, so each call's
 shapes and bounds are checked here. What C does not expect, or needs a gradient, goes to the Python.

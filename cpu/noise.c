@@ -1,4 +1,4 @@
-// The random numbers of sampler.Sampler, one for each token of the vocabulary.
+// The random numbers that sampling adds to the logits, one a token. They equal the Python's.
 
 #include <stdint.h>
 

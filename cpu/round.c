@@ -1,4 +1,4 @@
-// The token that the target's whole head and sampler.Sampler would choose, from half the bytes.
+// Chooses the target's next token exactly, while reading only half the bytes of its output matrix.
 //
 // A copy of the head in 8 bits gives rough logits, each within a known slack of the true one (see
 // `rounding` in kernel.c). A token whose upper bound is below another's true logit cannot win. The

@@ -1,4 +1,4 @@
-"""speculative.Decoder for a CPU: the same rounds, for a target whose layers run in C.
+"""Verifies and accepts drafts on a CPU, as the Python decoder does, in two calls of our C.
 
 A round there is some 60 operations of torch's, in fixed shapes that only a GPU needs, and each is
 slow once the weights have streamed through the caches. Here the tree is a few lists, one call runs

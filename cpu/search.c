@@ -1,4 +1,4 @@
-// The drafter's share of a round, as trees.TreeProposer does it: `observe`, and then `propose`.
+// Drafts a tree: `observe` takes in the target's features, and `propose` finds the best drafts.
 //
 // After the target's weights have streamed through the caches, each of torch's small operations
 // waits some 25 µs for its own code, and a round has hundreds. search.py checks the arguments.

@@ -1,4 +1,4 @@
-"""trees.TreeProposer through search.c, which finds the same drafts."""
+"""Runs the drafter, and the search for a tree of drafts, in C. It finds what the Python finds."""
 
 import ctypes
 import math

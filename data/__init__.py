@@ -1,1 +1,1 @@
-"""Prompts in, the target's own responses out."""
+"""Reads prompts, and has the target answer them, which makes a drafter's training data."""

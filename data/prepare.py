@@ -1,4 +1,4 @@
-"""Preparing the training data: what is there already is reused, and the rest is written."""
+"""Fills a folder with the target's responses to train on, reusing those that it holds already."""
 
 import functools
 import hashlib

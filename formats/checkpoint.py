@@ -1,4 +1,4 @@
-"""Loading and saving targets and drafters, as Hugging Face folders. See docs/formats.md."""
+"""Loads and saves targets and drafters, as Hugging Face folders."""
 
 import contextlib
 import os

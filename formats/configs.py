@@ -1,4 +1,4 @@
-"""config.json, to and from our dataclasses. What we do not implement is refused by name."""
+"""Reads and writes a model's config.json. A setting that we do not implement is refused by name."""
 
 import contextlib
 import math

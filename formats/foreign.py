@@ -1,4 +1,4 @@
-"""A causal language model of transformers, behind `Target`'s one forward. It is never changed.
+"""Makes any causal language model of transformers serve as a target, without changing it.
 
 One that obeys a mask and positions writes to our `Cache`, and verifies trees. Any other, such as
 a recurrent one, keeps a cache of transformers' own, which can take back a chain but not a branch.

@@ -1,4 +1,4 @@
-"""Which target and drafter a command means, and its prompts in their tokens.
+"""Finds the target and the drafter that a command means, and turns its prompts into tokens.
 
 All that can be wrong with a command is found here, before any weight is read.
 """

@@ -1,1 +1,1 @@
-"""Measuring: verdicts on drafters, other engines, and the manual's tables and pictures."""
+"""Tools to measure with: comparing drafters, running other engines, drawing tables and pictures."""

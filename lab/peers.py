@@ -1,4 +1,4 @@
-"""Other implementations, as bench.py's baselines. Nothing else imports these packages."""
+"""Runs transformers, the dflash package and llama.cpp, for the benchmark to time beside ours."""
 
 import importlib.util
 import re

@@ -1,4 +1,4 @@
-"""Did a change help? Verdicts on runs, from their exams, and so from any checkouts."""
+"""Says whether one recipe's drafters beat another's, from their τ on each of 64 fixed prompts."""
 
 import contextlib
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""What every command needs: files, flags, the machine, and the package."""
+"""What every command needs: files, flags, the choice of device, and the installed package."""

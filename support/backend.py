@@ -1,4 +1,4 @@
-"""What runs a model: a back end. This one is plain torch, and cpu/backend.py is the other.
+"""A *back end* decides which code runs a model. This one is plain torch; a CPU has a faster one.
 
 A back end may work on copies of its own. It never changes a module that a user can reach, so
 `Networks` asks it again whenever the user has changed one.

@@ -1,4 +1,4 @@
-"""What a running program has changed: in our code, or in a module. Asked once a text."""
+"""Finds what a running program has patched or hooked, so that no fast path passes it by."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""Watching a generation: its timing, the figures that come of it, and its rounds on a terminal."""
+"""Times a generation, works out its speed and τ, and shows its rounds on a terminal."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Where and how things run: the device, the dtype, the back end and the processes of torchrun."""
+"""Chooses the device, the dtype and the threads, and joins the processes that torchrun starts."""
 
 import atexit
 import ctypes

@@ -1,4 +1,4 @@
-"""Builds the package `nanodflash`: the files as they are, with package.py as its __init__.py."""
+"""Builds the wheel for pip: the source files, unchanged, in a package named `nanodflash`."""
 
 import tempfile
 from pathlib import Path

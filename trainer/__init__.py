@@ -1,1 +1,1 @@
-"""What train.py leans on: its defaults, optimiser, checkpoints and exam."""
+"""The parts of a training run: its defaults, optimiser, checkpoints and closing test."""

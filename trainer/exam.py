@@ -1,4 +1,5 @@
-"""The exam that ends every run: the same prompts, the papers' chain, and no clock.
+"""The *exam* that ends every training run: the drafter's τ on 64 fixed prompts, decoded as in the
+papers. No clock takes part, so runs on any machines can be compared.
 
 The prompts, in data/exam.txt, are model-written, and no run trains on them. The target's responses
 are kept in the cache folder. They and their features are all that a verifying pass would tell, so

@@ -1,4 +1,4 @@
-"""Before any data is written: whether a run fits in memory, and what its minutes will buy."""
+"""Tries a training step before any data is written: does it fit, and what will the minutes buy?"""
 
 import copy
 import math

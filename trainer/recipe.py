@@ -1,4 +1,4 @@
-"""train.py's flags, their defaults for a device and a target, and the record of them in a run."""
+"""Checks the training flags, fills in their defaults, and keeps them in the run's folder."""
 
 import argparse
 import contextlib

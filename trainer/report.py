@@ -1,4 +1,4 @@
-"""What a run saves and measures: its drafter's files, τ as it trains, and the last word."""
+"""Saves a run's drafter, measures its τ as it trains, and prints the closing report."""
 
 import copy
 import os

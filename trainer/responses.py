@@ -1,4 +1,4 @@
-"""A training run's data: the target's responses, those that are held out, and the batches."""
+"""Gets a training run its data, new or stored, and keeps a few samples out to test with."""
 
 import hashlib
 import math

@@ -1,4 +1,4 @@
-"""A training run's life: its budget, log and checkpoints, and stopping without loss."""
+"""Keeps a training run's clock, log and checkpoints, so that it can stop and go on without loss."""
 
 import contextlib
 import itertools

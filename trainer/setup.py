@@ -1,4 +1,4 @@
-"""What a run starts from: its folder and flags, the drafter of --init or --resume, and its time."""
+"""Works out what a training run starts from: its folder, flags, first weights and time."""
 
 import contextlib
 import math
