@@ -119,9 +119,6 @@ class Runner:
             warm_up(decoder)
         return runner
 
-    def reset(self) -> None:
-        self.results, self.drafts, self.draft_seconds = [], [], None
-
 
 def our_decoders(engine: Engine, flags: BenchFlags) -> dict[str, Callable[[], Decoder]]:
     ways = {n: way for n, way in PROPOSERS.items() if engine.drafter or n not in ("ours", "paper")}
@@ -168,8 +165,8 @@ def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, R
         if name in ours:
             runners[name] = Runner.of(ours[name](), engine)
         elif name == "reference":
-            reference = Reference(engine.target, engine.network(engine.drafter), engine.sampler)
-            runners[name] = Runner.of(reference, engine)
+            drafter = engine.network(engine.drafter, False)
+            runners[name] = Runner.of(Reference(engine.target, drafter, engine.sampler), engine)
         elif name == _ASSISTED and installed("transformers") and small:
             runners[name] = _late(peers.transformers, assistant=setup.drafter)
         elif name.startswith("transformers") and installed("transformers") and name != _ASSISTED:
@@ -270,7 +267,7 @@ def take_turns(
 
     turn(prompts[0], min(8, count), 0)
     for runner in runners.values():
-        runner.reset()
+        runner.results, runner.drafts, runner.draft_seconds = [], [], None
     for index, prompt in enumerate(tqdm(prompts, harmless(title), leave=False)):
         turn(prompt, count, seed + index)
     return [summary(name, r, runners["plain"], prompts, engine) for name, r in runners.items()]

@@ -206,8 +206,7 @@ def fit(
         # This logs, saves, and stops on Ctrl-C. It comes before the update, so that only weights
         # which have just given a finite loss are saved. The last pass is for that check alone.
         *figures, norm = torch.stack([*(t / weight for t in totals), norm]).tolist()  # the one wait
-        training.metrics = dict(zip(sums, figures, strict=True))
-        training.record(training.metrics.pop("loss"), norm)
+        training.record(dict(zip(sums, figures, strict=True)), norm)
         if progress >= 1:
             return
         for group in optimizer.param_groups:

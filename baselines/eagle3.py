@@ -102,19 +102,6 @@ class Eagle3(StepDrafter):
         return self.lm_head(self.norm(states))
 
 
-@torch.no_grad()
-def new_eagle(target: Target, config: StepConfig, vocabulary: Tensor) -> Eagle3:
-    """It starts as optimizer.initialise starts our drafters, and with the target's head."""
-    drafter = Eagle3(config, vocabulary)
-    attention, mlp = drafter.midlayer.self_attn, drafter.midlayer.mlp
-    inner = attention.qkv_proj, attention.o_proj, mlp.gate_up_proj, mlp.down_proj
-    for linear in (drafter.fc, *inner, drafter.lm_head):  # one that is added keeps its start
-        linear.weight.normal_(std=0.02)
-    drafter.norm.weight.fill_(0.5)
-    drafter.lm_head.weight.copy_(target.lm_head.weight[vocabulary])
-    return drafter
-
-
 class _Growing(Cache):
     """A cache that gradients pass through: a write makes it longer."""
 

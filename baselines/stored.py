@@ -53,15 +53,15 @@ def read_eagle_config(folder: Path, target: TargetConfig) -> StepConfig:
 
 
 def load_eagle(folder: Path, config: StepConfig, like: Tensor) -> Eagle3:
-    stored = weights.read_index(folder)
-    names = {re.sub(r"^layers\.0\.", "midlayer.", name): name for name in stored}
-    index = {name: stored[names[name]] for name in names.keys() - {"embed_tokens.weight"}}
+    stored = weights.read_index(folder).items()
+    index = {re.sub(r"^layers\.0\.", "midlayer.", name): entry for name, entry in stored}
+    index.pop("embed_tokens.weight", None)
     count = Config(folder / "config.json").integer("draft_vocab_size", config.vocab_size)
     ids = weights.pop_vocabulary(folder, index, count, config.vocab_size)
     with weights.without_weights():
         drafter = Eagle3(config, ids)
     drafter.vocabulary, drafter.scales = ids.to(like.device), like.new_ones(drafter.scales.shape)
-    return weights.fill(drafter, folder, index, like, read=lambda name, read: read(names[name]))
+    return weights.fill(drafter, folder, index, like)
 
 
 def check_embeddings(folder: Path, target: Target) -> None:

@@ -3,13 +3,13 @@ head has a row for each of the tokens that are frequent in that data."""
 
 from typing import Any
 
-from baselines.eagle3 import EagleLoss, eagle_config, new_eagle
+from baselines.eagle3 import Eagle3, EagleLoss, eagle_config
 from data.batches import Batches, frequent_tokens
-from data.generate import compute_features
+from data.generate import batch_features
 from data.prepare import Source
 from support.flags import TrainFlags
 from support.runtime import Runtime
-from trainer.optimizer import make_optimizer
+from trainer.optimizer import initialise, make_optimizer
 from trainer.report import Student, begin
 from trainer.responses import batches_of, write_responses
 from trainer.runs import Budget, Run
@@ -26,8 +26,9 @@ def eagle_run(
     samples, held_out, budget = write_responses(flags, start, source, taps, budget)
     if not drafter:
         vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
-        drafter = new_eagle(target, config, vocabulary)
-    drafter.even_out(compute_features(target, held_out[0].tokens(), config.taps))
+        drafter = initialise(Eagle3(config, vocabulary))
+        drafter.lm_head.weight.data.copy_(target.lm_head.weight[vocabulary])
+    drafter.even_out(batch_features(target, held_out[0].tokens()[None], config.taps)[0])
     if start.init:
         drafter.fc.weight.data /= drafter.scales.repeat_interleave(config.width)
     data = batches_of(flags, source, samples, taps, None)

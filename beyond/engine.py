@@ -5,7 +5,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.known: dict[object, Costs] = {}
-        self.copies: dict[object, Any] = {}
+        self.network = cache(self.runtime.backend.network)  # of a module, and whether to round it
         self.runtime.backend.tune(self.target, self.runtime, self.recalibrate)
 
     @staticmethod
@@ -55,11 +55,6 @@ class Engine:
         models = networks.target, networks.drafter, networks.extras
         capacity = min(capacity, networks.target.config.context)
         return Engine(flags.runtime(), *models, flags.sampler(), capacity, flags.recalibrate)
-
-    def network(self, module: Any, rounded: bool = False) -> Any:
-        if (module, rounded) not in self.copies:
-            self.copies[module, rounded] = self.runtime.backend.network(module, rounded)
-        return self.copies[module, rounded]
 
     def whole_graphs(self) -> bool:
         """A GPU replays a whole round as one graph. On a CPU, packed weights are faster."""
@@ -78,7 +73,7 @@ class Engine:
 
     def paper(self) -> Decoder:
         chain, _ = getattr(self.drafter, "proposers", (Proposer, None))
-        return self.decoder(self.drafter and chain(self.target, self.network(self.drafter)))
+        return self.decoder(self.drafter and chain(self.target, self.network(self.drafter, False)))
 
     def tree(self, size: int, rounded: bool = False, **options: Any) -> TreeProposer:
         options = {"drafter": self.drafter, "extras": self.extras} | options
@@ -226,9 +221,9 @@ class Keeper:
         engine, old = self.engine, self.decoder
         stale, by_hand = self.version != self.networks.version, _parts(old) != self.made
         if stale or length > engine.capacity or sampler != engine.sampler:
-            fresh = Engine.of(self.networks, self.flags, engine.capacity)
-            engine = fresh if stale else copy.copy(engine)  # which keeps its packed drafter
-            engine.sampler, engine.recalibrate = sampler, False
+            parts = self.networks, replace(self.flags, recalibrate=False), engine.capacity
+            engine = Engine.of(*parts) if stale else copy.copy(engine)  # a copy packs nothing anew
+            engine.sampler = sampler
             if length > engine.capacity:
                 engine.capacity = min(2 * length, engine.target.config.context)
             self.build(engine)

@@ -103,20 +103,18 @@ def write_rows(
     shape = (len(rows), capacity, len(taps), target.config.width)
     features = torch.zeros(shape, dtype=torch.bfloat16, device=device)
 
-    def read_alone(text: list[int], start: int, place: int | slice) -> None:
+    def read_alone(text: list[int], start: int, place: slice) -> None:
         for at in range(start, len(text), CHUNK):
             tokens = torch.tensor([text[at : at + CHUNK]], device=device)
             _, tapped = target(tokens, *causal(at, at + tokens.shape[1], device), alone, taps)
             features[place, at : at + tokens.shape[1]] = tapped[0]
-        part = alone.store[:, :, :, :, start : len(text)]
-        part = part[:, :, 0] if isinstance(place, int) else part
-        cache.store[:, :, place, :, start : len(text)] = part
+        cache.store[:, :, place, :, start : len(text)] = alone.store[..., start : len(text), :]
 
     read_alone(rows[0].tokens[:shared], 0, slice(None))
     for i, row in enumerate(rows):
         if read[i] > shared and not go_on():
             read[i] = shared
-        read_alone(row.tokens[: read[i]], shared, i)
+        read_alone(row.tokens[: read[i]], shared, slice(i, i + 1))
     gaps, keys = torch.tensor(read, device=device), torch.arange(capacity, device=device)
     visible = (keys < gaps[:, None]) | (keys >= column)  # (b, capacity)
 
@@ -147,14 +145,9 @@ def write_rows(
     return [features[i, : len(row.tokens)] for i, row in enumerate(rows)]
 
 
-def compute_features(target: Target, tokens: Tensor, taps: Sequence[int]) -> Tensor:
-    """The features (S, T, H) of a finished text (S,), rounded as the stored ones are."""
-    return batch_features(target, tokens[None], taps)[0]
-
-
 @torch.no_grad()
 def batch_features(target: Target, tokens: Tensor, taps: Sequence[int]) -> Tensor:
-    """The same for texts (b, S), in one pass. Padding follows a text, which so never sees it."""
+    """The features (b, S, T, H) of finished texts (b, S), rounded as the stored ones are."""
     device = target.norm.weight.device
     if [*taps] == [-1]:  # the embeddings need no pass
         return target.embed_tokens(tokens.to(device))[:, :, None].bfloat16()

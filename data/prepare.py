@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from data.generate import Row, compute_features, self_prompted, write_rows
+from data.generate import Row, batch_features, self_prompted, write_rows
 from data.openings import read_openings
 from data.store import VERSION, Shard, feature_files, layer_path, read_shards, write_shard
 from errors import UserError, note, progress_bar
@@ -228,5 +228,5 @@ def add_features(
         for sample in tqdm(shard.samples, "features", leave=False, mininterval=1):
             if time.monotonic() > deadline:
                 return
-            features.append(compute_features(target, sample.tokens(), missing).cpu())
+            features.append(batch_features(target, sample.tokens()[None], missing)[0].cpu())
         write_files(shard.path.parent, feature_files(shard.path, features, missing))

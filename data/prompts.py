@@ -60,9 +60,8 @@ def read_input(flags: SampleFlags) -> list[Prompt]:
 
 
 def read_stdin() -> Prompt:
-    if sys.stdin is None or sys.stdin.isatty():
-        raise UserError("no prompt. Pass --prompt TEXT or --prompts FILE, or pipe one in.")
-    text = as_text(io.BytesIO(sys.stdin.buffer.read(4 * MAX_PROMPT + 8))).read()
+    piped = sys.stdin and not sys.stdin.isatty()
+    text = as_text(io.BytesIO(sys.stdin.buffer.read(4 * MAX_PROMPT + 8))).read() if piped else ""
     check_text(text, "stdin", 1)
     if not text.strip():
         raise UserError("no prompt. Pass --prompt TEXT or --prompts FILE, or pipe one in.")

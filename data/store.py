@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data.generate import Row, compute_features
+from data.generate import Row, batch_features
 from errors import UserError
 from model import Target
 from support import files
@@ -56,7 +56,7 @@ class Sample:
     def features(self, target: Target, taps: Sequence[int]) -> Tensor:
         """(S, T, H), on the target's device: those that are stored, or else from a pass."""
         if not all(map(Path.exists, paths := [layer_path(self.shard, tap) for tap in taps])):
-            return compute_features(target, self.tokens(), taps)
+            return batch_features(target, self.tokens()[None], taps)[0]
         return torch.stack([self.read(path) for path in paths], 1).to(target.norm.weight.device)
 
 

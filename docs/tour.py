@@ -175,12 +175,13 @@ print(f"   and the paper's rule {p.gather(1, q.argmax(1, keepdim=True)).mean():.
 # have more to tell apart. The context has its own W_k and W_v (`InjectedAttention.inject`), as
 # features are not like a block's states. And later slots weigh more as training goes on
 # (`slot_weights`), since they only count once the early ones are right. The bundled drafter is a
-# DFlare. Its first layer began on the first tap, and has moved to late ones.
+# DFlare, whose first layer began on the first tap.
 
 # %%
 dflash = Drafter(replace(drafter.config, flare=False))
 print(f"\n7. DFlash fuses with {dflash.fc.weight.numel():,} weights. DFlare's mixes are:")
 print("   target layer ", *(f"{tap:4}" for tap in taps))
+print("   its size     ", *(f"{size:4.0f}" for size in features[0].norm(dim=-1).median(0).values))
 for layer, shares in enumerate(drafter.layer_fusion_weights.softmax(-1)):
     print(f"   draft layer {layer}", *(f"{share:4.0%}" for share in shares))
 for name, each in (("DFlash", dflash), ("DFlare", drafter)):
@@ -236,15 +237,31 @@ print(f"   With sample.py's trees and lookup, τ is {answer.tau:.2f}. It is save
 
 # %% [markdown]
 # ## 9. Exercises
-# Run the check, in the repository's folder. Guess, make the edit, check again, and undo it.
+# Run the check, in the repository's folder. Guess, make the edit, check again, and undo it. Once
+# you have trained a drafter of your own, add `--drafter bundled` to sample.py and bench.py.
 #
 # 1. In `speculate`, keep every draft. What becomes of τ, and of the column "identical"?
 #    `python bench.py --methods reference --max-new-tokens 32`
 # 2. In `speculate`, verify only the first three drafts. τ must fall. Must tokens/s?
 #    `python bench.py --methods reference paper --max-new-tokens 32`
 # 3. In `speculate`, draw from p itself after a miss. Which tokens then come too often?
-#    `./run.sh test -k speculate_samples` should now fail. (Those that the drafter favours.)
+#    `./run.sh test -k speculate_samples` should now fail.
 # 4. In `drafter.sees`, show only the position just before the anchor. Does the text change? τ?
 #    `python sample.py --reference --prompt "Write a Python function that sorts a list."`
-# 5. In `train.slot_weights`, give all slots one weight. Which slots gain in cell 8, and does τ?
+# 5. In `train.slot_weights`, give all slots one weight. What share of it did cell 8's last have?
 #    `python docs/tour.py`
+# 6. Multiply cell 7's shares by the taps' sizes. What has each of DFlare's layers learned to read?
+#    Would each do as well on the other's mix? Swap them, in `Drafter.fuse`, and see.
+#    `python sample.py --reference --prompt "Write a Python function that sorts a list."`
+#
+# ## Answers
+# `git apply docs/exercises/1.diff` makes the first edit, and so on. The tests check each answer.
+#
+# 1. τ is the whole block, 8, and no answer is the target's any more.
+# 2. τ falls to under 4. On a CPU, tokens/s may well rise: cell 1 shows what a pass over 8 costs.
+# 3. Those that the drafter favours, where q > p. Kept drafts give them their whole p already.
+# 4. The text stays, since no drafter can change it. τ falls by over a third.
+# 5. 8% at first and 15% at the end, where it now has 25%. It counts only after three hits in a row.
+# 6. The first takes over two thirds from layers 20 and 24, which are close to the next token. The
+#    second reads widely, and it alone takes over a tenth from layer 1, which is close to the token
+#    itself. Swapped, τ falls.

@@ -228,15 +228,6 @@ class Chat:
                 "target has no embedding. Leave it out, or resize the target's embeddings."
             )
 
-    def encode_within(self, prompt: Prompt, target: TargetConfig) -> list[int]:
-        """`encode`, refusing a prompt that leaves the target no room for an answer."""
-        if len(ids := self.encode(prompt)) >= target.context:
-            raise UserError(
-                f"{prompt.source} has {len(ids)} tokens, and the target's context holds "
-                f"{target.context}, the answer included{getattr(target, 'limit', '')}. Shorten it."
-            )
-        return ids
-
     def frame(self) -> tuple[str, str]:
         """The text before and after the user's message, for a model that has a template."""
         before, found, after = self.render(Prompt.of("\ue000"))[0].partition("\ue000")

@@ -3,13 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from drafter import Drafter, DrafterConfig
 from errors import ALIASES, UserError, note
@@ -79,7 +77,7 @@ def load_target(folder: Path, runtime: Runtime, config: TargetConfig | None = No
 
         with pretrained(folder, runtime.like()) as model:
             return ForeignTarget(model, config)
-    index, lora, names = read_index(folder), {}, {}
+    index, lora = read_index(folder), {}
     others = [name for name in index if not re.match(r"model\.|lm_head\.|[^.]*$", name)]
     if 0 < len(others) < len(index) / 2:  # such as the value head of a policy
         note(f"leaving out {others[0]} and its like, which are no part of the language model")
@@ -92,19 +90,14 @@ def load_target(folder: Path, runtime: Runtime, config: TargetConfig | None = No
     head, table = "lm_head.weight", f"{prefix}embed_tokens.weight"
     if config.tied and head in index:  # some tied models store it all the same, or in its place
         if table not in index:
-            names[table], index[table] = head, index.pop(head)
+            index[table] = index.pop(head)
         elif read_tensor(index, head).equal(read_tensor(index, table)):
             del index[head]
         else:
             config = replace(config, tied=False)
-
-    def read(name: str, stored: Callable[[str], Tensor]) -> Tensor:
-        tensor = stored(names.get(name, name))
-        return tensor.float().addmm(*lora[name]) if name in lora else tensor
-
     with without_weights():
         target = Target(config)
-    fill(target, folder, index, runtime.like(), prefix, read, runtime.backend.pack)
+    fill(target, folder, index, runtime.like(), prefix, lora, runtime.backend.pack)
     if config.tied:
         target.lm_head.weight = target.embed_tokens.weight
     return runtime.backend.network(target)

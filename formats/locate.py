@@ -238,7 +238,12 @@ class Setup:
             note_once(f"a closing assistant message is left out. {fix}.")
         elif go_on:
             note_once("a prompt ends with no assistant message, so a new one is begun")
-        return self.chat.encode_within(prompt, self.config)
+        if len(ids := self.chat.encode(prompt)) >= (target := self.config).context:
+            raise UserError(
+                f"{prompt.source} has {len(ids)} tokens, and the target's context holds "
+                f"{target.context}, the answer included{getattr(target, 'limit', '')}. Shorten it."
+            )
+        return ids
 
     def room(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         """An answer ends where the context does."""

@@ -13,7 +13,7 @@ from errors import UserError, note_once
 from model import StackConfig
 from support.files import open_tensors, read_json
 
-Index = dict[str, tuple[Path, tuple[int, ...]]]  # each tensor's file and shape
+Index = dict[str, tuple[Path, tuple[int, ...], str]]  # each tensor's file, shape and name there
 NO_PICKLES = "Pickled weights (.bin, .pt) and GGUF are never opened: convert them to safetensors."
 
 
@@ -43,13 +43,13 @@ def read_index(folder: Path) -> Index:
                 if kind not in ("BF16", "F16", "F32", "F64") and not ids:  # a draft vocabulary's
                     raise UserError(f"{path}: {name} is {kind}. Use a model without quantisation.")
                 if not name.endswith("rotary_emb.inv_freq"):  # old files store this constant
-                    index[name] = (path, tuple(stored.get_shape()))
+                    index[name] = (path, tuple(stored.get_shape()), name)
     return index
 
 
 def read_tensor(index: Index, name: str) -> Tensor:
     with open_tensors(index[name][0]) as file:
-        return file.get_tensor(name)
+        return file.get_tensor(index[name][2])
 
 
 def stored_parts(name: str, rows: int, config: StackConfig, prefix: str) -> dict[str, int]:
@@ -129,13 +129,13 @@ def fill(
     index: Index,
     like: Tensor,
     prefix: str = "",
-    read: Callable[[str, Callable[[str], Tensor]], Tensor] = lambda name, stored: stored(name),
+    lora: Any = (),  # for some of the tensors, two factors whose product is added
     finish: Callable[[nn.Module], nn.Module] = lambda layer: layer,
 ) -> Any:
     """Gives a model that is `without_weights` the folder's, with the dtype and device of `like`.
 
     One tensor is read at a time, and each layer is finished (packed, say) before the next is read,
-    so there are never two copies of the model. `read` gives a tensor, by its file's reader.
+    so there are never two copies of the model.
     """
     check_shapes(folder, index, stored_tensors(model, prefix))
     with ExitStack() as stack:
@@ -148,7 +148,8 @@ def fill(
                     whole = like.new_empty(blank.shape)
                     pieces = whole.split_with_sizes(list(parts.values()))
                     for name, piece in zip(parts, pieces, strict=True):
-                        piece.copy_(read(name, opened(index[name][0]).get_tensor))
+                        tensor = opened(index[name][0]).get_tensor(index[name][2])
+                        piece.copy_(tensor.float().addmm(*lora[name]) if name in lora else tensor)
                     setattr(module, leaf, nn.Parameter(whole, requires_grad=False))
             if (layer := path.removesuffix(".mlp.down_proj")) != path:  # its last weight
                 stack.close()

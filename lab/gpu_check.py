@@ -69,9 +69,7 @@ def python(folder: str, *arguments: object) -> str:
     return output
 
 
-def scratch_table(
-    device: str, minutes: float, modes: Sequence[str] = ("eager", "compiled"), small: bool = False
-) -> str:
+def scratch_table(device: str, minutes: float, small: bool) -> str:
     table = [["drafter", "mode", "method", "tokens/s", "speed-up", "τ", "identical"]]
     size = ("--limit", 1, "--max-new-tokens", 8) if small else ("--limit", 4)
     with tempfile.TemporaryDirectory() as folder:
@@ -79,7 +77,7 @@ def scratch_table(
             common = ["--device", device, "--target", "scratch", "--drafter", drafter]
             budget = _REHEARSAL if small else ("--minutes", share * minutes)
             python(folder, *RUN["train"], *common, *budget)
-            for mode in modes:
+            for mode in ("eager", "compiled"):
                 methods = ["ours", "paper", "lookup"] + ["transformers"] * installed("transformers")
                 if mode == "compiled":  # each method costs a compilation
                     methods = ["ours", "--compile", *["--no-tune"] * (device == "cpu")]

@@ -68,14 +68,6 @@ def _some_text(text: str) -> str:
     return text
 
 
-class _Gather(argparse.Action):
-    """A flag that is given again adds to its value, which then becomes a list."""
-
-    def __call__(self, parser: Any, given: Any, value: Any, option: Any = None) -> None:
-        before = getattr(given, self.dest, None)
-        setattr(given, self.dest, value if before is None else [*each(before), *each(value)])
-
-
 def each(value: str | Sequence[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else [*(value or ())]
 
@@ -92,7 +84,8 @@ def parse(kind: type[Flags], description: str | None, argv: Sequence[str] | None
     for option in sorted(options, key=lambda f: f.name not in vars(kind)):  # its own first
         how = {"default": argparse.SUPPRESS, **option.metadata}
         if option.name in ("prompt", "prompts"):  # for any other flag, the last value wins
-            how |= {"action": _Gather, "help": how["help"] + "; may be repeated"}
+            how["action"] = "extend" if "nargs" in how else "append"
+            how["help"] += "; may be repeated"
         parser.add_argument(dashed(option.name), dest=option.name, **how)
     given = vars(parser.parse_args(argv))
     if "typed" in cast(Any, kind).__dataclass_fields__:

@@ -57,6 +57,11 @@ def test_a_replay_has_the_rounds_of_real_decoding(tree, seed):
     assert played.accepted == real.accepted and max(real.accepted) > 1
 
 
+def test_a_row_can_have_the_papers_training(cli):
+    (row,) = ablate._rows(ablate.AblateFlags(rows=["dflash"], base=["--paper"])).values()
+    assert "saved" in cli("train", *TINY, "--steps=1", "--paper", *row).out
+
+
 def test_every_row_trains_another_drafter(cli):
     found = set()
     for index, row in enumerate(ablate._rows(ablate.AblateFlags(samples=12)).values()):

@@ -31,7 +31,7 @@ from helpers import (
 )
 
 import model
-from baselines.eagle3 import EagleLoss, eagle_config, new_eagle
+from baselines.eagle3 import Eagle3, EagleLoss, eagle_config
 from baselines.small_model import SmallModel
 from baselines.stepwise import StepChain, StepTree
 from beyond.engine import Engine
@@ -45,7 +45,7 @@ from sample import load
 from sampler import Sampler
 from speculative import Decoder
 from support.files import write_files
-from trainer.optimizer import make_optimizer
+from trainer.optimizer import initialise, make_optimizer
 
 PROMPT, TARGET = [3, 1, 4, 1, 2], REFERENCE / "target"
 EAGLE = (*TINY, "--drafter", "eagle3", "--block", 4, "--vocabulary", 200)
@@ -221,7 +221,8 @@ def test_an_overfitted_sequence_is_accepted_whole():
     target = tiny_target(32, torch.float32, width=32)
     target.lm_head.weight *= 8  # the loss is against its softmax, which should leave no doubt
     text = PROMPT + greedy(target, PROMPT, 17)
-    drafter = new_eagle(target, eagle_config(target.config, 4), torch.arange(32))
+    drafter = initialise(Eagle3(eagle_config(target.config, 4), torch.arange(32)))
+    drafter.lm_head.weight.data.copy_(target.lm_head.weight)
     features = forward(target, text, (*drafter.config.taps, 2))[1]
     drafter.even_out(features[:, :3])
     batch = Batch(

@@ -28,8 +28,10 @@ from helpers import (
 )
 
 import bench
+import sample
 import speculative
 from beyond import calibrate
+from cpu.backend import CpuBackend
 from formats.checkpoint import load_target
 from formats.tokenizer import Tokenizer
 from speculative import Round
@@ -112,6 +114,16 @@ def test_timings_are_remembered(cli, monkeypatch):
     cli(*command)
     with pytest.raises(TypeError):
         cli(*command, "--recalibrate")
+
+
+def test_a_model_is_recalibrated_only_as_it_loads(monkeypatch):
+    again = []
+    monkeypatch.setattr(CpuBackend, "tune", lambda *given: again.append(given[-1]))
+    model = sample.load(*BOTH[1::2], recalibrate=True, device="cpu")
+    model.generate("Hi", max_new_tokens=2, temperature=0.5)
+    model.drafter.norm.weight.data *= 2
+    model.generate("Hi", max_new_tokens=2)
+    assert again == [True, False]
 
 
 def test_stdin_and_trace(cli, monkeypatch):

@@ -27,7 +27,7 @@ from helpers import (
 from torch import nn
 
 import drafter
-from data.generate import compute_features
+from data.generate import batch_features
 from drafter import Drafter
 from lab import figures
 from sample import load
@@ -186,7 +186,7 @@ def test_a_drafter_without_features_reads_the_embeddings(cli):
     features = target(ids, torch.arange(2), torch.ones(2, 2) > 0, None, model.drafter.config.taps)[
         1
     ]
-    assert compute_features(target, ids[0], [-1]).equal(features[0].bfloat16())
+    assert batch_features(target, ids, [-1]).equal(features.bfloat16())
     assert features.equal(target.embed_tokens(ids)[:, :, None]) and model.generate(
         "Hi", max_new_tokens=3
     )

@@ -175,7 +175,7 @@ def test_the_tour_runs_cell_by_cell(monkeypatch, capsys):
 
 def test_the_exercises_commands_parse():
     commands = re.findall(r"(?m)^#    `(.*?)`", TOUR)
-    assert len(commands) == 5
+    assert len(commands) == 6
     for _, script, *arguments in map(shlex.split, commands):
         if kind := {"sample.py": SampleFlags, "bench.py": BenchFlags}.get(script):
             parse(kind, None, arguments)

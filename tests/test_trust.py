@@ -95,7 +95,7 @@ def test_long_prompts_are_read_in_whole_passes(monkeypatch):
     assert len(passes) < 40
     for row, found in zip(rows, features, strict=True):
         assert row.tokens[row.prompt_length :] == greedy(target, row.tokens[: row.prompt_length], 6)
-        expected = generate.compute_features(target, torch.tensor(row.tokens[:-1]), (0, 3))
+        expected = generate.batch_features(target, torch.tensor([row.tokens[:-1]]), (0, 3))[0]
         torch.testing.assert_close(found[:-1], expected, atol=1e-2, rtol=1e-2)
 
 

@@ -2,16 +2,15 @@
 
 import math
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from drafter import Drafter
 from errors import note
+from model import Target
 from support.runtime import native_bfloat16
 
-Model = TypeVar("Model", bound=nn.Module)
 MOMENTUM = 0.9
 CPU_BAND = 64  # rows; see `orthogonalise`
 GAIN_LR = 10  # with Muon, norms' gains and fusion weights learn at this many times AdamW's rate
@@ -22,17 +21,17 @@ _RELEASED = re.compile(  # the parameters of the networks as they come
 )
 
 
-def initialise(model: Model) -> Model:
+def initialise(model: Any) -> Any:
     """Gives the matrices a spread of 0.02. What someone has added to a drafter keeps its start."""
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | nn.Embedding):
-            if isinstance(model, Drafter):
+            if not isinstance(model, Target):
                 if not _RELEASED.fullmatch(f"{name}.weight"):
                     continue
                 if not 0.5 < module.weight.abs().max() * module.weight.shape[1] ** 0.5 < 1.001:
                     note(f"optimizer.initialise replaces the start that {name} was given")
             nn.init.normal_(module.weight, std=0.02)
-    if isinstance(model, Drafter):  # the head is trained already, and would start overconfident
+    if not isinstance(model, Target):  # the head is trained already, and would start overconfident
         nn.init.constant_(model.norm.weight, 0.5)
     return model
 

@@ -146,7 +146,7 @@ def read_record(path: Path) -> dict[str, Any]:
 def _is_value(value: object, option: Field[Any]) -> bool:
     """Whether the flag could have given it."""
     how = option.metadata
-    if option.name == "prompts" and isinstance(value, list):  # it was given more than once
+    if option.name == "prompts" and isinstance(value, list):
         return all(isinstance(name, str) for name in value)
     if value is None or "type" not in how:
         return value is option.default or isinstance(value, bool)
@@ -186,7 +186,7 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
             raise UserError(f"{folder / RECIPE}: {name} cannot be {saved[name]!r:.40}. Correct it.")
         if given == option.default and name not in flags.typed:
             values[name] = saved[name]
-        elif given != saved[name] and name not in ADJUSTABLE:
+        elif given not in (saved[name], [saved[name]]) and name not in ADJUSTABLE:
             raise UserError(
                 f"the run in {folder} has {dashed(name)} {saved[name]}, not {given}. "
                 "Drop the flag, or choose another --out."

@@ -77,7 +77,6 @@ class Run:
         self.folder, self.model, self.optimizer, self.world = folder, model, optimizer, world
         self.budget, self.export, self.evaluate, self.again = budget, export, evaluate, again
         self.save_seconds, self.evaluations, self.step = save_seconds, evaluations, 0
-        self.metrics: dict[str, float] = {}  # the loss's, for the step that is being recorded
         self.age = self.trained = 0.0  # seconds before this start: in all, and in the loop
         self.saved_step: int | None = None
         self.held_out_loss, self._explained = held_out_loss, False
@@ -117,21 +116,21 @@ class Run:
                 self.share = self.progress()
                 self.bar.update(self.share - self.bar.n)
 
-    def record(self, loss: float, gradient_norm: float) -> None:
+    def record(self, means: dict[str, float], gradient_norm: float) -> None:
         """Called between a step's gradient and its update, so that only weights which have just
         given a finite loss are ever saved. A resumed run computes that gradient again."""
-        if not math.isfinite(loss + gradient_norm):
+        if not math.isfinite(means["loss"] + gradient_norm):
             kept = f"{self.folder} keeps the weights of step {self.saved_step}"
             raise UserError(
                 f"the loss is not finite at step {self.step}. "
                 f"{'Nothing was saved' if self.saved_step is None else kept}. "
-                f"Try again {self.again} and {'a lower --lr, or ' * ('--' in self.again)}"
-                "--dtype float32."
+                f"Try again {self.again} and {'a lower --lr, or ' * bool(self.held_out_loss)}"
+                "--dtype float32."  # a scratch target, which has none held out, has a fixed rate
             )
         if not self._explained:
             self._explained = True
             explain(self.model, self.optimizer)
-        self.unlogged.append({"loss": loss, "gradient_norm": gradient_norm, **self.metrics})
+        self.unlogged.append(means | {"gradient_norm": gradient_norm})
         finished = self.share >= 1
         due = self.saved_step is None or time.monotonic() - self.saved_at >= self.save_seconds
         stop, due = self.world.sum(torch.tensor([len(self.signals), due])).tolist()

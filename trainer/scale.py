@@ -14,6 +14,7 @@ from model import Mask
 
 DENSE_SLOTS = 2048  # a sample; up to this, a dense mask wastes little, and needs no Triton
 CHUNK_LOGITS = 2**27  # held at a time: 512 MB in float32
+_compiled: Any = functools.cache(torch.compile)
 
 
 def block_attention(config: DrafterConfig, anchors: Tensor, S: int, dtype: torch.dtype) -> Attend:
@@ -37,15 +38,10 @@ def sparse_attention(anchors: Tensor, S: int, B: int, dtype: torch.dtype) -> Att
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # Only compiled is it sparse. A CPU runs it as it is, to check it against the dense mask.
         eager = q.is_cuda and not torch.compiler.is_compiling()
-        flex = compiled_flex() if eager else flex_attention
+        flex = _compiled(flex_attention) if eager else flex_attention
         return flex(q.to(dtype), k.to(dtype), v.to(dtype), block_mask=tiles, enable_gqa=True)
 
     return attend
-
-
-@functools.cache
-def compiled_flex() -> Any:
-    return torch.compile(flex_attention)
 
 
 def loss_and_hits(

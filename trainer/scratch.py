@@ -19,7 +19,7 @@ from data.batches import split
 from errors import UserError, first_line, note
 from formats.checkpoint import target_files
 from formats.tokenizer import Tokenizer
-from model import Target, TargetConfig, causal
+from model import Target, TargetConfig
 from support.files import as_text, check_text, json_file, lock, read_json, write_files
 from support.runtime import Runtime
 from trainer.bpe import END, tokenizer_json
@@ -91,8 +91,7 @@ class NextTokenLoss(nn.Module):
         self.target = target
 
     def forward(self, tokens: Tensor, progress: Tensor) -> tuple[Tensor, Tensor]:
-        hidden, _ = self.target(tokens[:, :-1], *causal(0, tokens.shape[1] - 1, tokens.device))
-        logits, labels = self.target.lm_head(hidden).float(), tokens[:, 1:]
+        logits, labels = self.target.logits(tokens[:, :-1]).float(), tokens[:, 1:]
         loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
         return loss, loss.new_full((), labels.numel())
 

@@ -110,7 +110,7 @@ def _read_prompts(flags: TrainFlags, needed: bool) -> list[Prompt] | None:
             raise UserError(f"{name} is a test set. Train on other --prompts, or on none.")
     prompts = [p for name in names * needed for p in load_prompts(name, flags.prompt_key, True)]
     if len(prompts) == 1:
-        raise UserError(f"{flags.prompts} has one prompt, and one is held out. Add more.")
+        raise UserError(f"{names[0]} has one prompt, and one is held out. Add more.")
     return prompts or None
 
 
