@@ -105,21 +105,26 @@ def slot_weights(block: int, rising: bool, progress: Tensor) -> Tensor:
 
 class DraftLoss(nn.Module):
     """Steps 3 and 4 of `train_drafter`. This adds batches, metrics, ways to save memory at the
-    papers' scale, and two extensions, which --paper leaves out. A batch holds:
+    papers' scale, and three extensions, which --paper leaves out. A batch holds:
 
     tokens    (b, S)        prompts and the target's responses, padded
     lengths   (b,)          their lengths
-    features  (b, S, T, H)  the target's taps, kept from when it wrote them
+    features  (b, S, T, H)  the target's taps, kept as it wrote; to `distil`, its last layer too
     anchors   (b, A)        random positions in the responses
     scored    (C,)          for a sampled softmax, the only tokens that get a logit, or None
     log_counts (C,)         the log of how many tokens each of those stands for
     """
 
     def __init__(
-        self, target: Target, drafter: Drafter, extras: Any = None, decay: bool = True
+        self,
+        target: Target,
+        drafter: Drafter,
+        extras: Any = None,
+        decay: bool = True,
+        distil: float = 0.0,
     ) -> None:
         super().__init__()
-        self.drafter, self.extras, self.decay = drafter, extras, decay
+        self.drafter, self.extras, self.decay, self.distil = drafter, extras, decay, distil
         self.frozen = (target,)  # in a tuple, so that it is no part of what is trained and saved
 
     def forward(self, batch: Batch, progress: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -138,7 +143,8 @@ class DraftLoss(nn.Module):
         weights = (weights if self.decay else torch.ones_like(weights)) * in_response
 
         # `block_attention` is that Mask, or on a GPU its sparse equal.
-        context = self.drafter.inject(batch.features, torch.arange(S, device=device))
+        features = batch.features[:, :, : len(config.taps)]
+        context = self.drafter.inject(features, torch.arange(S, device=device))
         attend = block_attention(config, batch.anchors, S, self.drafter.norm.weight.dtype)
         hidden = self.drafter(target, blocks[..., 0], batch.anchors, context, attend)
 
@@ -154,6 +160,11 @@ class DraftLoss(nn.Module):
         losses, hits = judge(hidden)  # (b, A, B - 1)
         accuracy = (hits & in_response).sum((0, 1)) / in_response.sum((0, 1)).clamp(min=1)
         metrics = {f"accuracy_{k}": accuracy[k - 1] for k in range(1, config.block)}
+        if self.distil:  # match all of the target's logits, which teach far more than one label
+            last = batch.features[:, :, -1].take_along_dim(within[..., None], 1).to(unembedding)
+            teacher = target.norm(last).view(*positions.shape, -1)[:, :, :-1]  # one token earlier
+            errors = (hidden - teacher).to(unembedding) @ unembedding.T  # (b, A, B - 1, C)
+            losses = losses + self.distil * errors.float().var(-1)  # a shift of all costs nothing
         if head := self.extras and self.extras.head:  # it also knows the previous token
             text = batch.tokens, target.embed_tokens(batch.tokens), within.view_as(positions)
             losses = losses + head.losses(hidden, *text, lambda h: judge(h)[0])
@@ -241,9 +252,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         fit(training, batches, runtime)
         return report(student, training)
     drafter = drafter or initialise(Drafter(drafter_config(flags, target, chat)))
-    taps = drafter.config.taps
+    taps = drafter.config.taps + (config.layers - 1,) * bool(flags.distil)
     if not start.data:  # unless it is resumed: will it fit, and what will the budget buy?
-        forecast(flags, source, DraftLoss(target, drafter), budget, runtime)
+        trial = DraftLoss(target, drafter, distil=flags.distil)
+        forecast(flags, source, trial, taps, budget, runtime)
 
     # The data: the target writes its responses, and the outputs of the tapped layers are kept.
     # A resumed run whose data was deleted gets that time back. In a long run, `samples` renew.
@@ -256,7 +268,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     batches = batches_of(flags, source, samples, taps, extras)
 
     # The loss holds all that is trained: the drafter and its extras.
-    loss = DraftLoss(target, drafter, extras, flags.decay).to(runtime.device).requires_grad_()
+    loss = DraftLoss(target, drafter, extras, flags.decay, flags.distil)
+    loss.to(runtime.device).requires_grad_()
     optimizer = make_optimizer(loss, flags.lr, muon=not flags.paper)  # the papers' is AdamW
 
     # The loop. `student` is what gets saved in --out, and has its τ measured on held-out samples.

@@ -25,7 +25,8 @@ class StepConfig(TargetConfig):
 
 
 class StepDrafter(nn.Module):
-    """A row reads a token and a state, and gives a new state, from which come the logits."""
+    """A subclass's `forward` turns each row's token and state into a new state, and its `logits`
+    read that. If it has taps, its `fuse` makes of them the state that the next row starts with."""
 
     config: StepConfig
     vocabulary: Tensor  # (C,) the token of each logit
@@ -37,19 +38,6 @@ class StepDrafter(nn.Module):
     @property
     def proposers(self) -> tuple[type, type]:
         return StepChain, StepTree
-
-    def fuse(self, features: Tensor) -> Tensor:
-        """From the target's taps (…, T, H), the state that the next position starts with."""
-        raise NotImplementedError
-
-    def forward(
-        self, target: Target, tokens: Tensor, states: Tensor, at: Tensor, mask: Tensor, cache: Cache
-    ) -> Tensor:
-        """The new states (b, N, H) of tokens at these positions, which are the mask's last keys."""
-        raise NotImplementedError
-
-    def logits(self, states: Tensor) -> Tensor:
-        raise NotImplementedError
 
 
 class StepChain(Proposer):

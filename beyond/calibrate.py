@@ -13,39 +13,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from beyond.pace import Costs
 from beyond.trees import TreeProposer
 from errors import UserError
 from model import Target
 from sampler import Sampler
-from speculative import KEY_MULTIPLE, Decoder, Draft, Proposer, chain
+from speculative import KEY_MULTIPLE, Decoder, chain
 from support.files import cache_folder, json_file, read_json, write_files
 from support.runtime import Runtime
 
-VERSION = 6
+VERSION = 7
 CPU_SIZES, GPU_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16), (1, 4, 8, 16, 32, 64)
 LENGTH = 128  # of the text at which steps are timed
 FEWEST, MOST, SECONDS = 3, 15, 2.5  # passes over all the jobs, and the time after which to stop
 PROBE_SECONDS, BUSY = 0.05, 1.35
-
-
-class Blank(Proposer):
-    """Proposes `size` tokens at no cost, so that the rest of a round can be timed alone."""
-
-    def __init__(self, real: Proposer, size: int) -> None:
-        self.real, self.size, self.taps = real, size, real.taps
-
-    def allocate(self, capacity: int) -> None:
-        self.real.sampler = self.sampler
-        self.real.allocate(capacity)
-
-    def observe(self, features: Tensor, positions: Tensor) -> None:
-        self.real.observe(features, positions)
-
-    def propose(self, text: Tensor, length: Tensor, keys: Tensor) -> Draft:
-        return chain(text[: self.size])
 
 
 @torch.inference_mode()
@@ -85,14 +67,17 @@ def time_sizes(
     backend = runtime.backend
     full, alone = (backend.search(copy.copy(p), sampler) for p in (proposer, lookup))
     full.pacer, sizes = None, [n for n in default_sizes(runtime) if n <= full.size]
-    blank, length = Blank(full, 1), min(LENGTH, full.target.config.context // 2)
-    decoder = backend.decoder(full.target, blank, sampler, length + max(sizes) + full.size)
+    length = min(LENGTH, full.target.config.context // 2)
+    decoder = backend.decoder(full.target, full, sampler, length + max(sizes) + full.size)
+    blank = copy.copy(full)  # it drafts at no cost, so that the rest of a round is timed alone
+    blank.propose = lambda text, *_: chain(text[: decoder.size])
+    decoder.proposer, decoder.size = blank, 1
     shallow, keys = copy.copy(full), torch.arange(length + full.size, device=decoder.device)
     shallow.depth, full.depth, alone.depth = 1, max(2, full.slots), 2
     alone.allocate(len(keys))
 
     def verify(size: int) -> object:
-        blank.size = decoder.size = size
+        decoder.size = size
         return step_job(decoder, True, length)()
 
     at = decoder.text, keys[length:][:1], keys

@@ -18,6 +18,7 @@ from model import Target
 from support.runtime import native_bfloat16
 
 RANDOM_TOKENS = 256  # scored beside the draft vocabulary, to stand for all the rest
+FEW_TOKENS = 1024  # of that vocabulary, by lowest id, are enough where logits are distilled too
 
 
 class Batch(NamedTuple):

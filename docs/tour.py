@@ -171,17 +171,17 @@ print(f"   and the paper's rule {p.gather(1, q.argmax(1, keepdim=True)).mean():.
 # %% [markdown]
 # ## 7. DFlash and DFlare (DFlash §4.1; DFlare, arXiv 2606.02091)
 # DFlash fuses the taps with one matrix, and every draft layer gets the same result. DFlare changes
-# three things. Each layer has its own softmax mix of the taps (`Drafter.fuse`), so that more layers
-# have more to tell apart. The context has its own W_k and W_v (`InjectedAttention.inject`), as
+# three things. Each layer has its own softmax mix of the taps (`Drafter.fuse`), so that an added
+# layer sees more. The context has its own W_k and W_v (`InjectedAttention.inject`), as
 # features are not like a block's states. And later slots weigh more as training goes on
 # (`slot_weights`), since they only count once the early ones are right. The bundled drafter is a
-# DFlare, whose first layer began on the first tap.
+# DFlare. Its first layer began with half its mix on the first tap, and has moved to deep ones.
 
 # %%
 dflash = Drafter(replace(drafter.config, flare=False))
 print(f"\n7. DFlash fuses with {dflash.fc.weight.numel():,} weights. DFlare's mixes are:")
 print("   target layer ", *(f"{tap:4}" for tap in taps))
-print("   its size     ", *(f"{size:4.0f}" for size in features[0].norm(dim=-1).median(0).values))
+print("   its norm     ", *(f"{size:4.0f}" for size in features[0].norm(dim=-1).median(0).values))
 for layer, shares in enumerate(drafter.layer_fusion_weights.softmax(-1)):
     print(f"   draft layer {layer}", *(f"{share:4.0%}" for share in shares))
 for name, each in (("DFlash", dflash), ("DFlare", drafter)):
@@ -250,7 +250,7 @@ print(f"   With sample.py's trees and lookup, τ is {answer.tau:.2f}. It is save
 #    `python sample.py --reference --prompt "Write a Python function that sorts a list."`
 # 5. In `train.slot_weights`, give all slots one weight. What share of it did cell 8's last have?
 #    `python docs/tour.py`
-# 6. Multiply cell 7's shares by the taps' sizes. What has each of DFlare's layers learned to read?
+# 6. Multiply cell 7's shares by the taps' norms. What has each of DFlare's layers learned to read?
 #    Would each do as well on the other's mix? Swap them, in `Drafter.fuse`, and see.
 #    `python sample.py --reference --prompt "Write a Python function that sorts a list."`
 #
@@ -264,4 +264,4 @@ print(f"   With sample.py's trees and lookup, τ is {answer.tau:.2f}. It is save
 # 5. 8% at first and 15% at the end, where it now has 25%. It counts only after three hits in a row.
 # 6. The first takes over two thirds from layers 20 and 24, which are close to the next token. The
 #    second reads widely, and it alone takes over a tenth from layer 1, which is close to the token
-#    itself. Swapped, τ falls.
+#    itself. Swapped, τ falls, as each layer has learned to read its own.

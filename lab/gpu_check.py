@@ -30,13 +30,11 @@ from lab.peers import installed
 from lab.tables import markdown
 from model import StackConfig, Target, TargetConfig
 from sampler import Sampler
-from support.changes import PACKAGE
 from support.flags import POSITIVE, flag, number, parse
 from support.runtime import Runtime
 from trainer.recipe import parameters
 
 HERE = Path(__file__).parent.parent
-RUN = {x: ["-m", "nanodflash", x] if PACKAGE else [HERE / f"{x}.py"] for x in ("train", "bench")}
 QWEN3_4B = StackConfig(
     vocab_size=151936, width=2560, mlp_width=9728, layers=36,
     heads=32, kv_heads=8, head_dim=128, context=40960,
@@ -76,12 +74,12 @@ def scratch_table(device: str, minutes: float, small: bool) -> str:
         for drafter, share in (("dflare", 0.75), ("dflash", 0.25)):
             common = ["--device", device, "--target", "scratch", "--drafter", drafter]
             budget = _REHEARSAL if small else ("--minutes", share * minutes)
-            python(folder, *RUN["train"], *common, *budget)
+            python(folder, HERE / "train.py", *common, *budget)
             for mode in ("eager", "compiled"):
                 methods = ["ours", "paper", "lookup"] + ["transformers"] * installed("transformers")
                 if mode == "compiled":  # each method costs a compilation
                     methods = ["ours", "--compile", *["--no-tune"] * (device == "cpu")]
-                bench = [*RUN["bench"], *common, "--json", *size, "--methods", *methods]
+                bench = [HERE / "bench.py", *common, "--json", *size, "--methods", *methods]
                 for row in map(json.loads, python(folder, *bench).splitlines()):
                     keys = "tokens_per_second", "speed_up", "tau"
                     figures = [f"{row[key]:.2f}" for key in keys]

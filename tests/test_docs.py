@@ -33,8 +33,8 @@ def test_every_command_parses():
     commands = re.findall(rf"(?:{before})({'|'.join(FLAGS)})(?:\.py)?\b([^`\n>;]*)", TEXT)
     assert {name for name, _ in commands} == FLAGS.keys()
     for name, arguments in commands:
-        arguments = arguments.replace("--help", "").replace("$pair", "")
-        arguments = re.sub(r"\$(temperature|s)\b", "1", arguments.replace('"$@"', ""))
+        arguments = arguments.replace("--help", "").replace("$wide", "")
+        arguments = re.sub(r"\$s\b", "1", arguments.replace('"$@"', ""))
         parse(FLAGS[name], None, shlex.split(arguments, comments=True))
 
 
@@ -116,7 +116,12 @@ def test_every_flag_in_the_text_exists():
 
 def test_the_readme_maps_every_folder_and_file_at_the_root():
     names = [f"{name}/" for name in FOLDERS] + [path.name for path in ROOT.glob("*.py")]
-    assert not [name for name in names if f"[{name}]({name})" not in PAGES[ROOT / "README.md"]]
+    mapped = re.findall(r"(?m)^(?:\| \[)?(\w+(?:/|\.py))[] ]", PAGES[ROOT / "README.md"])
+    assert sorted(mapped) == sorted([*names, "bundled/", "docs/", "tests/"])
+
+
+def test_the_manual_stays_short():
+    assert len(TEXT.split()) - len(PAGES[ROOT / "bundled/README.md"].split()) <= 9500
 
 
 def test_every_name_exists():

@@ -10,9 +10,12 @@ import pytest
 import torch
 from helpers import ROOT, edit_json, json_lines, same_tensors, weights
 
+from formats.configs import read_target_config
 from formats.weights import stored_tensors
 from sample import load
 from support.files import read_json
+from support.flags import TrainFlags
+from trainer.recipe import claim_folder, with_defaults
 
 RELEASED = ROOT / "tests/released"
 RESULTS = json.loads((RELEASED / "results.json").read_text(encoding="utf-8"))
@@ -66,6 +69,15 @@ def test_a_stored_run_resumes_from_its_state_alone(cli, stored):
     Path("out/dflare/extras.tensors").unlink()
     cli("train", "--resume")
     assert_the_released_weights("out/dflare")
+
+
+@pytest.mark.parametrize("run", ["run/dflare", "e1ab0c2/run/passes", "a0393a4/run/dflare"])
+def test_a_stored_run_keeps_its_recipe_where_the_defaults_are_others(smol, run):
+    flags, _ = claim_folder(TrainFlags(out=str(RELEASED / run), resume=True))
+    flags = with_defaults(flags, read_target_config(smol), False, 1)
+    saved = read_json(RELEASED / run / "training.json")["flags"]
+    assert flags.distil == 0
+    assert all(getattr(flags, x) == saved[x] for x in ("batch", "anchors", "lr", "head_width"))
 
 
 def test_stored_data_serves_a_new_run(cli, stored):

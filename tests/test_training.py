@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from helpers import (
     CPU,
+    TINY,
     forward,
     greedy,
     json_lines,
@@ -26,13 +28,16 @@ from data.batches import Batch, draw_anchors
 from data.store import Sample
 from drafter import Drafter, Parts, block_mask
 from formats.checkpoint import drafter_files, load_drafter
+from formats.configs import read_target_config
 from model import Mask
 from speculative import Decoder, Proposer
 from support.files import read_json, write_files
+from support.flags import TrainFlags
 from support.runtime import World
 from train import DraftLoss, fit, schedule, slot_weights
 from trainer import scale
 from trainer.optimizer import make_optimizer, orthogonalise
+from trainer.recipe import with_defaults
 from trainer.runs import Budget, Run
 
 PROMPT = [3, 1, 4, 1, 2]
@@ -108,6 +113,46 @@ def test_the_loss_is_equation_4_on_the_response_alone():
     assert total == pytest.approx(
         sum(-math.exp(-(k - 1) / 4) * logp[i, k - 1, text[a + k]] for i, a, k in slots)
     )
+
+
+def test_distilling_adds_the_variance_of_the_errors_in_the_targets_logits():
+    target = tiny_target()
+    drafter, text = tiny_drafter(target, flare=False), list(range(1, 21))
+    logits, features = forward(target, text, (0, 1, 2))
+    batch = batch_of(target, text, [5, 13], length=16)._replace(features=features[None])
+    plain, distilled = (
+        DraftLoss(target, drafter, distil=weight)(batch, torch.tensor(0.3))[0] for weight in (0, 2)
+    )
+    ours = target.lm_head(training_hidden(target, drafter, features[:, :2], [6, 14], [5, 13]))
+    slots = [(i, a, k) for i, a in enumerate([5, 13]) for k in (1, 2, 3) if a + k < 16]
+    errors = (
+        math.exp(-(k - 1) / 2) * statistics.variance((ours[i, k - 1] - logits[a + k - 1]).tolist())
+        for i, a, k in slots
+    )
+    assert float(distilled - plain) == pytest.approx(2 * sum(errors), rel=1e-5)
+
+
+def test_only_a_new_drafter_on_a_cpu_gets_the_quick_recipe(smol):
+    def recipe(gpu=False, **given):
+        flags = TrainFlags(**{"drafter": "dflare"} | given)
+        flags = with_defaults(flags, read_target_config(smol), gpu, 1)
+        return flags.distil, flags.mlp_width, flags.batch
+
+    assert recipe() == recipe(drafter="dflash") == (1, 256, 4)
+    assert recipe(paper=True) == recipe(drafter="eagle3") == recipe(init="x") == (0, 1024, 8)
+    assert recipe(gpu=True) == (0, 1536, 16)
+
+
+def test_a_run_distils_from_data_that_lacks_the_last_layer(cli):
+    cli("train", *TINY, "--steps", 3, "--distil", 1, "--out", "whole")
+    assert [path.unlink() for path in Path("out/data").glob("*/*.layer5")]
+    cli("train", *TINY, "--steps", 3, "--distil", 1, "--out", "older")
+    cli("train", *TINY, "--steps", 3, "--out", "plain")
+    whole, older, plain = (
+        json_lines(Path(x, "log.jsonl").read_text(encoding="utf-8"))[0]["loss"]
+        for x in ("whole", "older", "plain")
+    )
+    assert older == pytest.approx(whole, rel=1e-3) and whole > 1.1 * plain
 
 
 def test_gamma_and_the_schedule():

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from data.batches import RANDOM_TOKENS, Batch, split
+from data.batches import FEW_TOKENS, RANDOM_TOKENS, Batch, split
 from data.generate import batch_features
 from data.prepare import Source, count_samples
 from data.store import read_shards
@@ -27,7 +27,7 @@ _TOO_LITTLE += f"{FEWEST_TOKENS:,} tokens and {FEWEST_STEPS} steps"
 
 
 def forecast(
-    flags: TrainFlags, source: Source, loss: Any, budget: Budget, runtime: Runtime
+    flags: TrainFlags, source: Source, loss: Any, taps: Any, budget: Budget, runtime: Runtime
 ) -> None:
     """Tries one step on made-up data, before any is prepared. So a run that does not fit in memory
     fails at once, and one with a time limit is told what that buys."""
@@ -48,7 +48,7 @@ def forecast(
         longest = min(flags.length, len(source.chat.encode(wordiest)) + flags.response_tokens)
     b = max(map(len, split(flags.batch, runtime.world.rank, processes, flags.micro_batch)))
     parts = flags.batch / b / processes
-    step = parts * _time_step(flags, loss, runtime, b, longest)
+    step = parts * _time_step(flags, loss, taps, runtime, b, longest)
     if budget.seconds == math.inf or (flags.passes and flags.samples):
         return
     sample = _time_token(target, runtime) * (length - response / 9) / processes
@@ -75,13 +75,14 @@ def forecast(
         note(f"{_TOO_LITTLE}. Stop this run, and give it {fix}.")
 
 
-def _time_step(flags: TrainFlags, loss: Any, runtime: Runtime, b: int, S: int) -> float:
+def _time_step(flags: TrainFlags, loss: Any, taps: Any, runtime: Runtime, b: int, S: int) -> float:
     """The seconds of a training step on b samples of S tokens, with a copy of the drafter."""
     (target,), config = loss.frozen, loss.drafter.config
     loss = copy.deepcopy(loss, {id(target): target})
-    scored = torch.arange(min(config.vocab_size, flags.vocabulary + 2 * RANDOM_TOKENS))
+    frequent = min(flags.vocabulary, FEW_TOKENS) if flags.distil else flags.vocabulary
+    scored = torch.arange(min(config.vocab_size, frequent + 2 * RANDOM_TOKENS))
     with torch.random.fork_rng([]):
-        features = torch.randn(b, 1, len(config.taps), config.width).bfloat16()
+        features = torch.randn(b, 1, len(taps), config.width).bfloat16()
         if not flags.paper:
             from beyond.extras import Extras
 
@@ -95,7 +96,7 @@ def _time_step(flags: TrainFlags, loss: Any, runtime: Runtime, b: int, S: int) -
     for _ in range(2):  # the second has the optimiser's state, and no first calls
         began = time.perf_counter()
         if not flags.feature_gb:
-            batch = batch._replace(features=batch_features(target, batch.tokens, config.taps))
+            batch = batch._replace(features=batch_features(target, batch.tokens, taps))
         with runtime.autocast():
             total = loss(batch, torch.zeros((), device=runtime.device))[0]
         total.backward()

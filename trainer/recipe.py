@@ -32,12 +32,12 @@ def check(flags: TrainFlags) -> None:
         raise UserError("--text is what a scratch target learns from. Add --target scratch.")
     if flags.init and (name := flags.given("layers", "taps", "block", "mlp_width", *parts)):
         raise UserError(f"--init fixes the drafter's shape. Drop {name}.")
-    name = flags.given("layers", "taps", "head_width", "decay", *parts)
+    name = flags.given("layers", "taps", "head_width", "decay", "distil", *parts)
     if name and flags.drafter == "eagle3":
         raise UserError(f"EAGLE-3 has one layer, three taps and its own head. Drop {name}.")
     if flags.passes and flags.prompts:
         raise UserError("--passes needs the target to write the prompts. Drop it, or --prompts.")
-    if flags.paper and (name := flags.given("vocabulary", "head_width")):
+    if flags.paper and (name := flags.given("vocabulary", "head_width", "distil")):
         raise UserError(f"--paper trains no extension. Drop {name}.")
 
 
@@ -85,11 +85,15 @@ def with_defaults(
         "anchors": 64 if gpu else 16,
         "lr": 6e-4 if flags.paper or large else 3e-3 if tiny else 1e-3,
         "response_tokens": 512 if gpu else 160,
+        "distil": 0.0,
         "length": min(3072, target.context),
         "save_seconds": 900.0 if large else 60.0,  # a large drafter's state is gigabytes
     }
     if flags.drafter == "eagle3":  # its head scores no token of the context, so it needs more
         values |= {"layers": 1, "taps": 3, "vocabulary": max(3072, target.vocab_size // 6)}
+    elif not (gpu or large or tiny or flags.paper or flags.init):  # few samples, and few steps
+        values |= {"distil": 1.0, "mlp_width": 256, "head_width": 256}
+        values |= {"batch": max(processes, 4), "anchors": 32, "lr": 2e-3}
     values = {name: value for name, value in values.items() if getattr(flags, name) is None}
     if gpu and not flags.resume and flags.feature_gb == 20 and "feature_gb" not in flags.typed:
         values["feature_gb"] = 0.0  # a GPU fills any disk in minutes, and a pass costs it little
@@ -177,7 +181,8 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
             note(f"{folder} holds no run to resume, so this one starts afresh")
         return flags, {}
     check_version(record.get("version"), VERSION, folder / RECIPE)
-    saved, values = {"own_kv": False, "rising": False, "decay": True} | record["flags"], {}
+    earlier = {"own_kv": False, "rising": False, "decay": True, "distil": 0.0}  # had no such flags
+    saved, values = earlier | record["flags"], {}
     for option in fields(flags):
         name, given = option.name, getattr(flags, option.name)
         if name in OF_THIS_COMMAND or name not in saved:

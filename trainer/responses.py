@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from data.batches import Batches, split
+from data.batches import FEW_TOKENS, Batches, split
 from data.prepare import Source, add_features, count_samples, prepare, that_fit
 from data.store import Sample, Shard, check_features, read_shard
 from drafter import spread_taps
@@ -68,11 +68,11 @@ def _write(flags: TrainFlags, source: Source, taps: Sequence[int], budget: Budge
     """With --passes, only what is held out."""
     target, folder, now = source.target, Path(flags.data, source.key()), time.monotonic()
     deadline = now + 0.7 * (budget.began + budget.seconds - now)
-    # The other drafter's taps are stored too, so that it can reuse the data as it is.
+    # What other recipes read is stored too, so that they can reuse the data as it is.
     both = {tap for n in PAPER_TAPS.values() for tap in spread_taps(target.config.layers, n)}
     limit, count = flags.feature_gb * 1e9, HELD_OUT if flags.passes else flags.samples
     seconds = math.inf if count else budget.seconds * budget.data_share
-    stored = sorted({*taps, *both})
+    stored = sorted({*taps, *both, target.config.layers - 1})
     shards = prepare(source, folder, stored, limit, count or math.inf, seconds, deadline)
     if source.world.rank == 0:
         add_features(target, shards, taps, limit, deadline)
@@ -174,6 +174,6 @@ def batches_of(
     flags: TrainFlags, source: Source, samples: Sequence[Sample], taps: Sequence[int], extras: Any
 ) -> Batches:
     target, world = source.target, source.world
-    vocabulary = extras.vocabulary.cpu() if extras else None
+    vocabulary = extras.vocabulary[: FEW_TOKENS if flags.distil else None].cpu() if extras else None
     parts = split(flags.batch, world.rank, world.size, flags.micro_batch)
     return Batches(samples, target, taps, vocabulary, flags.batch, flags.anchors, flags.seed, parts)
