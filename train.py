@@ -109,7 +109,7 @@ class DraftLoss(nn.Module):
 
     tokens    (b, S)        prompts and the target's responses, padded
     lengths   (b,)          their lengths
-    features  (b, S, T, H)  the target's taps, kept as it wrote; to `distil`, its last layer too
+    features  (b, S, T, H)  the target's taps; with `distil`, its last layer follows them
     anchors   (b, A)        random positions in the responses
     scored    (C,)          for a sampled softmax, the only tokens that get a logit, or None
     log_counts (C,)         the log of how many tokens each of those stands for
@@ -160,11 +160,11 @@ class DraftLoss(nn.Module):
         losses, hits = judge(hidden)  # (b, A, B - 1)
         accuracy = (hits & in_response).sum((0, 1)) / in_response.sum((0, 1)).clamp(min=1)
         metrics = {f"accuracy_{k}": accuracy[k - 1] for k in range(1, config.block)}
-        if self.distil:  # match all of the target's logits, which teach far more than one label
+        if self.distil:  # beyond them too: the target's own logits teach more than one label
             last = batch.features[:, :, -1].take_along_dim(within[..., None], 1).to(unembedding)
             teacher = target.norm(last).view(*positions.shape, -1)[:, :, :-1]  # one token earlier
             errors = (hidden - teacher).to(unembedding) @ unembedding.T  # (b, A, B - 1, C)
-            losses = losses + self.distil * errors.float().var(-1)  # a shift of all costs nothing
+            losses = losses + self.distil * errors.float().var(-1)  # softmax ignores their mean
         if head := self.extras and self.extras.head:  # it also knows the previous token
             text = batch.tokens, target.embed_tokens(batch.tokens), within.view_as(positions)
             losses = losses + head.losses(hidden, *text, lambda h: judge(h)[0])

@@ -43,7 +43,7 @@ def test_the_tables_are_those_of_the_records(page):
     assert "<!--" in PAGES[ROOT / page] and tables.refilled(ROOT, page) == PAGES[ROOT / page]
 
 
-@pytest.mark.parametrize("name, size", [("depth", 2), ("methods", 3), ("ideas", 99)])
+@pytest.mark.parametrize("name, size", [("depth", 2), ("methods", 3), ("ideas", 99), ("recipe", 2)])
 def test_the_claims_verdicts_are_those_of_their_exams(cli, monkeypatch, name, size):
     monkeypatch.chdir(ROOT / "docs/runs")
     rows = json_lines(Path(f"{name}.jsonl").read_text(encoding="utf-8"))

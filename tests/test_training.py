@@ -27,6 +27,7 @@ from beyond.trees import TreeProposer
 from data.batches import Batch, draw_anchors
 from data.store import Sample
 from drafter import Drafter, Parts, block_mask
+from errors import UserError
 from formats.checkpoint import drafter_files, load_drafter
 from formats.configs import read_target_config
 from model import Mask
@@ -37,7 +38,7 @@ from support.runtime import World
 from train import DraftLoss, fit, schedule, slot_weights
 from trainer import scale
 from trainer.optimizer import make_optimizer, orthogonalise
-from trainer.recipe import with_defaults
+from trainer.recipe import check, with_defaults
 from trainer.runs import Budget, Run
 
 PROMPT = [3, 1, 4, 1, 2]
@@ -141,6 +142,13 @@ def test_only_a_new_drafter_on_a_cpu_gets_the_quick_recipe(smol):
     assert recipe() == recipe(drafter="dflash") == (1, 256, 4)
     assert recipe(paper=True) == recipe(drafter="eagle3") == recipe(init="x") == (0, 1024, 8)
     assert recipe(gpu=True) == (0, 1536, 16)
+
+
+@pytest.mark.parametrize("given", [{"paper": True}, {"drafter": "eagle3"}])
+def test_what_has_its_own_loss_refuses_to_distil(given):
+    check(TrainFlags(**given, distil=0.0))  # as an earlier release's run is resumed
+    with pytest.raises(UserError, match="Drop --distil"):
+        check(TrainFlags(**given, distil=1.0))
 
 
 def test_a_run_distils_from_data_that_lacks_the_last_layer(cli):

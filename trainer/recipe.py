@@ -28,6 +28,7 @@ OF_THIS_COMMAND = {"out", "resume", "device", "compile", "threads", "typed"}
 
 def check(flags: TrainFlags) -> None:
     parts = "fusion", "own_kv", "rising"
+    flags = replace(flags, distil=flags.distil or TrainFlags.distil)  # 0 asks for nothing
     if flags.text and flags.target != "scratch":
         raise UserError("--text is what a scratch target learns from. Add --target scratch.")
     if flags.init and (name := flags.given("layers", "taps", "block", "mlp_width", *parts)):
