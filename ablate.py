@@ -89,7 +89,7 @@ def _rows(flags: AblateFlags) -> dict[str, list[str]]:
     """Those asked for, after dflash, with which each is compared."""
     less = {"quarter": max(2, flags.samples // 4), "sixteenth": max(2, flags.samples // 16)}
     names = dict.fromkeys(["dflash", *(flags.rows or ROWS)])
-    shared = "--drafter dflash" + " --head-width 0" * ("--paper" not in flags.base)
+    shared = "--drafter dflash --head-width 0"
     return {name: split(f"{shared} {ROWS[name][0].format_map(less)}") for name in names}
 
 

@@ -165,7 +165,7 @@ def make_runners(setup: Setup, engine: Engine, flags: BenchFlags) -> dict[str, R
         if name in ours:
             runners[name] = Runner.of(ours[name](), engine)
         elif name == "reference":
-            drafter = engine.network(engine.drafter, False)
+            drafter = engine.network(engine.drafter)
             runners[name] = Runner.of(Reference(engine.target, drafter, engine.sampler), engine)
         elif name == _ASSISTED and installed("transformers") and small:
             runners[name] = _late(peers.transformers, assistant=setup.drafter)

@@ -5,7 +5,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.known: dict[object, Costs] = {}
-        self.network = cache(self.runtime.backend.network)  # of a module, and whether to round it
+        self.copies: dict[object, Any] = {}
         self.runtime.backend.tune(self.target, self.runtime, self.recalibrate)
 
     @staticmethod
@@ -55,6 +55,11 @@ class Engine:
         models = networks.target, networks.drafter, networks.extras
         capacity = min(capacity, networks.target.config.context)
         return Engine(flags.runtime(), *models, flags.sampler(), capacity, flags.recalibrate)
+
+    def network(self, module: Any, rounded: bool = False) -> Any:
+        if (module, rounded) not in self.copies:
+            self.copies[module, rounded] = self.runtime.backend.network(module, rounded)
+        return self.copies[module, rounded]
 
     def whole_graphs(self) -> bool:
         """A GPU replays a whole round as one graph. On a CPU, packed weights are faster."""
@@ -73,7 +78,7 @@ class Engine:
 
     def paper(self) -> Decoder:
         chain, _ = getattr(self.drafter, "proposers", (Proposer, None))
-        return self.decoder(self.drafter and chain(self.target, self.network(self.drafter, False)))
+        return self.decoder(self.drafter and chain(self.target, self.network(self.drafter)))
 
     def tree(self, size: int, rounded: bool = False, **options: Any) -> TreeProposer:
         options = {"drafter": self.drafter, "extras": self.extras} | options

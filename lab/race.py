@@ -72,7 +72,7 @@ class _Narrow(Proposer):
     """The papers' chain under EAGLE-3's draft vocabulary, so that all pay for the same head."""
 
     def __init__(self, engine: Engine, drafter: Drafter, vocabulary: Tensor) -> None:
-        super().__init__(engine.target, engine.network(drafter, False))
+        super().__init__(engine.target, engine.network(drafter))
         self.ids, extras = vocabulary, Extras(drafter.config, vocabulary)
         self.head = engine.tree(2, drafter=None, extras=extras).frequent
 

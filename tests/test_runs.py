@@ -133,7 +133,14 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_weights(cli, monkeypatch)
         failed = cli("train", *TINY, "--steps", 8, "--save-seconds", 0, ok=False)
     assert "not finite at step 4" in failed.err and "weights of step 3" in failed.err
     assert all(tensor.isfinite().all() for tensor in weights("out/dflare").values())
+    assert "a lower --lr" in failed.err
     cli("train", "--resume", "--lr", 1e-4)
+
+
+def test_a_scratch_target_that_diverges_names_no_flag_that_it_ignores(cli, monkeypatch):
+    at_step(monkeypatch, 0, lambda run: run.model.target.norm.weight.data.fill_(torch.nan))
+    failed = cli("train", "--target", "scratch", "--text", __file__, "--steps", 4, ok=False)
+    assert "not finite" in failed.err and "--lr" not in failed.err
 
 
 def test_a_new_run_overwrites_nothing(cli, folder):

@@ -28,7 +28,8 @@ OF_THIS_COMMAND = {"out", "resume", "device", "compile", "threads", "typed"}
 
 def check(flags: TrainFlags) -> None:
     parts = "fusion", "own_kv", "rising"
-    flags = replace(flags, distil=flags.distil or TrainFlags.distil)  # 0 asks for nothing
+    zeros: Any = {name: None for name in ("distil", "head_width") if not getattr(flags, name)}
+    flags = replace(flags, **zeros)  # which ask for no extension
     if flags.text and flags.target != "scratch":
         raise UserError("--text is what a scratch target learns from. Add --target scratch.")
     if flags.init and (name := flags.given("layers", "taps", "block", "mlp_width", *parts)):
