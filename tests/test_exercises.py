@@ -23,8 +23,8 @@ def edited(number, file):
     return runpy.run_path(file)
 
 
-def decoded(real, speculate=speculative.speculate):
-    first, *rounds = speculate(*real, 40)
+def decoded(real, speculate=speculative.speculate, tokens=40):
+    first, *rounds = speculate(*real, tokens)
     return sum(rounds, first), statistics.mean(map(len, rounds[:-1]))  # the last is cut short
 
 
@@ -82,13 +82,14 @@ def test_5_one_weight_for_all_slots():
     assert [f"{weights[-1] / weights.sum():.0%}" for weights in found] == ["8%", "15%", "25%"]
 
 
-def test_6_what_dflares_layers_read(real, before, monkeypatch):
+def test_6_what_dflares_layers_read(real, monkeypatch):
     target, drafter, prompt = real
     sizes = forward(target, prompt, taps := drafter.config.taps)[1].norm(dim=-1).median(0).values
     read = drafter.layer_fusion_weights.softmax(-1) * sizes
     first, second = (dict(zip(taps, row / row.sum(), strict=True)) for row in read)
     assert first[20] + first[24] > 2 / 3 and max(second.values()) < 1 / 3
     assert second[1] > 0.1 > first[1]
+    before = decoded(real, tokens=256)  # as the exercise's command: a few rounds would not tell
     monkeypatch.setattr(Drafter, "fuse", edited(6, "drafter.py")["Drafter"].fuse)
-    text, tau = decoded(real)
+    text, tau = decoded(real, tokens=256)
     assert tau < before[1] and text == before[0]
