@@ -211,7 +211,7 @@ def count_samples(shards: list[Shard]) -> int:
 def room_left(folder: Path, feature_bytes: float) -> float:
     """How many more bytes of features may be stored. They never take over half the free disk."""
     used = sum(path.stat().st_size for path in folder.glob("*.layer*"))
-    return min(feature_bytes - used, shutil.disk_usage(folder).free / 2)
+    return min(feature_bytes - used, (shutil.disk_usage(folder).free - used) / 2)
 
 
 def add_features(

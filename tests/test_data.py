@@ -118,6 +118,17 @@ def test_stored_features_train_like_those_computed_on_the_fly(cli):
     assert list(Path("fly-data").glob("*/*.layer*"))
 
 
+def test_features_leave_half_of_the_disk_that_was_free(monkeypatch):
+    def used(folder):
+        return sum(path.stat().st_size for path in Path(folder).glob("*.layer*"))
+
+    monkeypatch.setattr(preparing, "CPU_BATCH", 2)
+    samples(source(), 20, "all")
+    disk, usage = used("all"), shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda at: usage._replace(free=disk - used(at)))
+    assert len(samples(source(), 20)) == 20 and 0.3 * disk < used("data") < 0.51 * disk
+
+
 def test_the_scored_tokens_stand_for_the_whole_vocabulary():
     writer, vocabulary = source(), torch.arange(0, 40, 2)
     batches = Batches(samples(writer, 4), writer.target, (0, 3), vocabulary, 2, 3, 0, [range(2)])
