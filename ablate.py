@@ -97,8 +97,6 @@ def train_all(flags: AblateFlags) -> list[tuple[str, list[Path]]]:
     ideas: dict[str, list[str]] = {"baseline": []} | {join(x): x for x in flags.idea}
     ideas = ideas if flags.idea else _rows(flags)
     diffs = {name: [*takewhile(lambda word: word[:1] != "-", ideas[name])] for name in ideas}
-    if edits := ", ".join(release.edits(*release.sealed())):
-        note(f"warning: the baseline too has your edits to {edits}, but for those of an idea")
     with ExitStack() as copies:
         recipes, groups = {}, {name: list[Path]() for name in ideas}
         for name, idea in ideas.items():  # all are checked before any is trained
@@ -109,8 +107,11 @@ def train_all(flags: AblateFlags) -> list[tuple[str, list[Path]]]:
                 parse(TrainFlags, None, words)
             copy = source(diffs[name], without=sum(diffs.values(), []))
             recipes[name] = copies.enter_context(copy), words
+        base = next(iter(recipes.values()))[0]
+        if edits := ", ".join(release.edits(*release.sealed(), root=base)):
+            note(f"warning: the baseline has your edits to {edits}. git stash sets them aside.")
         for seed, name in product(range(flags.seed, flags.seed + flags.seeds), ideas):
-            groups[name].append(trained(*recipes[name], seed, flags.out))
+            groups[name].append(trained(name, *recipes[name], seed, flags.out))
     return [*groups.items()]
 
 

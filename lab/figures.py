@@ -101,7 +101,7 @@ def slots(axes: Axes, rows: list[Record]) -> None:
         if row["method"] == "ours":
             shares = [100 * share for share in row["accepted_by_slot"]]
             axes.plot(range(1, len(shares) + 1), shares, "o-", label=row["set"])
-    axes.set(xlabel="slot", ylabel="% of the rounds that drafted", ylim=(0, 100))
+    axes.set(xlabel="slot", ylabel="% of the drafts", ylim=(0, None))
     _finish(axes, "How often a draft is accepted as far as each slot")
 
 
@@ -166,7 +166,7 @@ def draw_verdicts(rows: list[Record], groups: list[tuple[str, list[Path]]], path
             for lines in map(read_records, filter(Path.exists, (x / LOG for x in runs))):
                 losses = {x["step"]: x["held_out_loss"] for x in lines if "held_out_loss" in x}
                 right.plot([*losses], [*losses.values()], ".-", color=f"C{colour}")
-        right.set(xlabel="step", ylabel="loss")
+        right.set(xlabel="step", ylabel="loss", yscale="log")
         _finish(right, "Each run's own loss, on held-out samples")
 
     write_files(path.parent, {path.name: partial(draw, both)})

@@ -65,7 +65,7 @@ def _trained(copy: Path, flags: CompareFlags, kind: str, budget: str, seed: int)
     words = [f"--drafter={kind}", f"--target={flags.target}", f"--samples={flags.samples}", budget]
     words += [f"--layers={flags.layers}", "--head-width=0"] * (kind != "eagle3")
     words += [f"--device={flags.device}"] * bool(flags.device)
-    return trained(copy, [*words, f"--data={flags.data}"], seed, flags.out)
+    return trained(kind, copy, [*words, f"--data={flags.data}"], seed, flags.out)
 
 
 class _Narrow(Proposer):

@@ -37,7 +37,8 @@ def source(diffs: Sequence[str] = (), without: Sequence[str] = ()) -> Iterator[P
             before, done = _hash(Path(place)), apply([*git, Path(diff).absolute()])
             if done.returncode or _hash(Path(place)) == before:
                 cause = done.stderr or "it changes no code of a run"
-                raise UserError(f"{diff}: {first_line(ValueError(cause))}. Make it with git diff.")
+                fix = "Make it with git diff, and then git stash."
+                raise UserError(f"{diff}: {first_line(ValueError(cause))}. {fix}")
         yield Path(place)
 
 
@@ -54,23 +55,24 @@ def _hash(copy: Path) -> str:
     return found.hexdigest()[:16]
 
 
-def trained(copy: Path, words: Sequence[str], seed: int, out: str) -> Path:
+def trained(name: str, copy: Path, words: Sequence[str], seed: int, out: str) -> Path:
     """The run's folder, named after its flags and the code. A finished one has no state."""
     deciding = (word for word in words if not word.startswith(("--threads=", "--data=")))
     described = f"{shlex.join(deciding)}\ncode {_hash(copy)}\n".encode()
     folder = Path(out, hashlib.sha256(described).hexdigest()[:16], str(seed))
     if (folder / "config.json").exists() and not (folder / STATE).exists():
+        note(f"{name}: reusing {folder}")
         return folder
     write_files(folder.parent, {TRIAL: described})
     own = f"--data={folder / 'data'}"  # unless it is told to share some, it pays for its own
     words = [own, *words, f"--seed={seed}", f"--out={folder}", "--evaluations=0"]
-    note(f"train.py {shlex.join(words)}")
+    note(f"{name}: train.py {shlex.join(words)}")
     command = [sys.executable, str(copy / "train.py"), *words, *["--resume"] * folder.exists()]
     with deferred(signal.SIGINT, signal.SIGTERM) as signals:  # Ctrl-C reaches the run too
-        # Its report is progress here. With the checkout's git, its record has only the diff.
-        run = subprocess.run(command, stdout=2, env=os.environ | {"GIT_DIR": str(ROOT / ".git")})
+        env = os.environ | {"GIT_DIR": str(ROOT / ".git")}  # so that its record has only the diff
+        run = subprocess.run(command, stdout=subprocess.DEVNULL, env=env)
     if signals or run.returncode:
-        raise UserError(f"the run in {folder} did not finish. The same command goes on with it.")
+        raise UserError(f"{folder} is unfinished. To go on, repeat your command, with no --resume.")
     (folder / STATE).unlink()
     shutil.rmtree(folder / "data", ignore_errors=True)
     return folder

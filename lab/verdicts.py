@@ -81,13 +81,13 @@ def _stored(folder: Path) -> Exam | None:
             return exam if weights_of(folder) in (None, exam["weights"]) else None
     if type(version) is int and version > VERSION:
         check_version(version, VERSION, path)
-    raise UserError(f"{path} is damaged. Delete it, and the drafter sits the exam again.")
+    raise UserError(f"{path} is damaged. Delete it, and the drafter takes the exam again.")
 
 
 def _sit_now(folder: Path, flags: Any, target: str | None, count: int) -> Exam:
     """Nothing is written into the folder, which may be the bundled one or the hub's."""
     why = "other weights than those of its exam" if (folder / EXAM).exists() else "no exam"
-    note(f"{folder} has {why}, and sits it now")
+    note(f"{folder} has {why}, and takes it now")
     if edits := release.edits():
         note(f"warning: it does so under this checkout's edits to {', '.join(edits)}")
     how = {name: getattr(flags, name) for name in ("device", "dtype", "threads", "tune")}
@@ -118,8 +118,8 @@ def _exams(runs: list[Path], flags: Any) -> dict[Path, Exam]:
         differing = sum(a != b for a, b in zip(exam["answers"], base["answers"], strict=False))
         if len(exam["answers"]) != len(base["answers"]) or differing > len(base["answers"]) / 8:
             raise UserError(
-                f"{run} sat another exam than {runs[0]}. Give both one --exam, --dtype and "
-                f"--thinking; or delete their {EXAM}, and they sit it now."
+                f"{run} took another exam than {runs[0]}. Give both one --exam, --dtype and "
+                f"--thinking; or delete the {EXAM} of one that still has its weights."
             )
     return sat
 
@@ -138,13 +138,14 @@ def _differences(first: list[Exam], other: list[Exam]) -> dict[str, str]:
 
     def known(exam: Exam) -> dict[str, Any]:
         flags = {dashed(name): x for name, x in exam["flags"].items() if name not in _IDLE}
+        flags = {name: not x if name.startswith("--no-") else x for name, x in flags.items()}
         return flags | {key: exam[key] for key in ("steps", "data") if key in exam}
 
     found = {}
     for name in dict.fromkeys(name for exam in (*first, *other) for name in known(exam)):
         sides = [sorted({str(f[name]) for f in map(known, x) if name in f}) for x in (first, other)]
         if all(sides) and len({*sides[0], *sides[1]}) > 1:
-            found[name] = " against ".join(" or ".join(side) for side in sides)
+            found[name] = " → ".join(" or ".join(side) for side in sides)
     edits = [exam["edits"] for exam in (*first, *other)]
     if files := sorted({x for a in edits for b in edits for x in a if a[x] != b.get(x)}):
         found["code"] = ", ".join(files)

@@ -62,19 +62,19 @@ def _in_use() -> list[str]:
     return [p.as_posix() for p in paths if p.suffix == ".py" and not others & {*p.parts}]
 
 
-def hashes(*patterns: str) -> dict[str, str]:
-    paths = sorted({path for pattern in patterns for path in ROOT.glob(pattern)})
-    return {p.relative_to(ROOT).as_posix(): digest(_source(p)) for p in paths}
+def hashes(*patterns: str, root: Path | None = None) -> dict[str, str]:
+    paths = sorted({path for pattern in patterns for path in (root or ROOT).glob(pattern)})
+    return {p.relative_to(root or ROOT).as_posix(): digest(_source(p)) for p in paths}
 
 
 def sealed() -> dict[str, str]:
     return hashes("*.py", *(f"{path.parent.name}/*.py" for path in ROOT.glob("*/__init__.py")))
 
 
-def edits(*files: str) -> dict[str, str]:
+def edits(*files: str, root: Path | None = None) -> dict[str, str]:
     """The hash of each of these, or else of those in use, that is not as released."""
     released = json.loads((ROOT / HASHES).read_bytes())
-    found = hashes(*files or _in_use())
+    found = hashes(*files or _in_use(), root=root)
     return {file: found[file] for file in found if found[file] != released.get(file)}
 
 

@@ -14,6 +14,7 @@ from helpers import (
     REFERENCE,
     ROOT,
     TINY,
+    copy_source,
     forward,
     json_lines,
     same_tensors,
@@ -96,14 +97,26 @@ def test_an_idea_is_judged_aside_and_the_grid_reuses_its_runs(cli):
     )
     Path("mine.diff").write_text(DIFF, encoding="utf-8")
     base, idea = json_lines(cli("ablate", *flags, "--idea", "mine.diff --lr 0.01").out)
-    assert idea["differs"] == {"--lr": "0.003 against 0.01", "code": "drafter.py"}
+    assert idea["differs"] == {"--lr": "0.003 → 0.01", "code": "drafter.py"}
     release._source.cache_clear()
     assert release.sealed() == before and not trained_drafters()  # which sample.py would take
     assert len([*Path("out/data").iterdir()]) == 1
     done = cli("ablate", *FLAGS, "--seeds", 1, "--rows", "no-features")
     first, second = json_lines(done.out)
     assert first["taus"] == base["taus"] and done.err.count("train.py") == 1
-    assert second["paper"] == "4.61 (Table 10)" and second["differs"] == {"--taps": "5 against 0"}
+    assert "dflash: reusing out" in done.err and "no-features: train.py" in done.err
+    assert second["paper"] == "4.61 (Table 10)" and second["differs"] == {"--taps": "5 → 0"}
+
+
+@pytest.mark.parametrize("idea, warns", [("mine.diff", False), ("--rising", True)])
+def test_only_an_edit_that_stays_in_the_baseline_is_warned_of(monkeypatch, capsys, idea, warns):
+    clone = copy_source(Path("clone").absolute())
+    (clone / "bundled").mkdir()
+    subprocess.run(["git", "apply"], input=DIFF.encode(), cwd=clone, check=True)
+    Path("mine.diff").write_text(DIFF, encoding="utf-8")
+    monkeypatch.setattr("lab.trials.ROOT", clone)
+    ablate.train_all(ablate.AblateFlags(idea=[[idea]], seeds=0))
+    assert ("baseline has your edits to drafter.py." in capsys.readouterr().err) == warns
 
 
 @pytest.mark.parametrize(
@@ -131,7 +144,7 @@ def test_a_stopped_comparison_goes_on_where_it_was(cli):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.01)
         os.killpg(process.pid, signal.SIGINT)
-        assert b"The same command goes on with it" in process.stderr.read() and process.wait()
+        assert b"repeat your command" in process.stderr.read() and process.wait()
     _, same = json_lines(cli("ablate", *flags).out)
     assert same["verdict"] == "the weights are identical"
     cli(

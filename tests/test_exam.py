@@ -143,7 +143,7 @@ def test_the_comparison(cli, folder, longer):
     assert barely["seeds"] == 2 and barely["tau"] < 1.2 and "difference" not in barely
     assert good["difference"] == pytest.approx(good["tau"] - barely["tau"])
     assert good["verdict"] == "better" and 0 < good["difference_interval"][0] < good["difference"]
-    assert "sits it now" in err and before == sorted(folder.rglob("*"))
+    assert "takes it now" in err and before == sorted(folder.rglob("*"))
 
     (_, again, blind), err = compared(cli, "barely/0", "again", "blind")
     assert (again["difference"], again["difference_interval"], again["differs"]) == (0, [0, 0], {})
@@ -153,20 +153,20 @@ def test_the_comparison(cli, folder, longer):
     )
     assert len(barely["taus"]) == 2 and sum(barely["taus"]) / 2 == pytest.approx(barely["tau"])
     assert 1 + sum(good["accepted_by_slot"]) == pytest.approx(good["tau"])
-    assert blind["differs"] == {"--taps": "9 against 0", "steps": "1 against 2"}
-    assert err.count("unequal steps") == 1 and "sits" not in err
+    assert blind["differs"] == {"--taps": "9 → 0", "steps": "1 → 2"}
+    assert err.count("unequal steps") == 1 and "takes it" not in err
     out = cli("ablate", "--compare", "barely", "again", "--plot", "curves.png").out
     assert "weights are identical" in out and Path("curves.png").stat().st_size > 5000
 
     shutil.copy("blind/exam.json", "again")  # of other weights
-    assert "sits it now" in compared(cli, "barely", "again")[1]
+    assert "takes it now" in compared(cli, "barely", "again")[1]
     for changes, cause in (
         ({"target": "0"}, "another target"),
         ({"answers": [1, 2, 3, 4]}, "another exam"),
         (dict.fromkeys(("answers", "tokens", "rounds"), [1]), "another exam"),
         ({"tokens": [1]}, "damaged"),
         ({"version": 2}, "Upgrade"),
-        ({"version": None}, "damaged. Delete it, and the drafter sits the exam again"),
+        ({"version": None}, "damaged. Delete it, and the drafter takes the exam again"),
         ({"rounds": [0] * 4}, "damaged"),
         ({"rounds": [99] * 4}, "damaged"),
     ):
@@ -251,11 +251,12 @@ def test_a_run_with_no_exam_and_an_edit_that_did_not_run(cli):
     quick = ("train", *TINY, "--evaluations", 0, "--steps", 2)
     (
         cli(*quick, "--out", "base"),
-        cli(*quick, "--exam", 0, "--lr", 0.01, "--steps", 3, "--out", "other"),
+        cli(*quick, "--exam", 0, "--lr", 0.01, "--steps", 3, "--no-decay", "--out", "other"),
     )
     assert compared(cli, "base", "other")[0][1]["differs"] == {
-        "--lr": "0.003 against 0.01",
-        "steps": "2 against 3",
+        "--lr": "0.003 → 0.01",
+        "--no-decay": "False → True",
+        "steps": "2 → 3",
     }
     edit_json(shutil.copytree("base", Path("edited")) / "exam.json", edits={"train.py": "0"})
     verdict = compared(cli, "base", "edited")[0][1]["verdict"]

@@ -140,7 +140,7 @@ def test_the_third_releases_run_exams_and_ablations_open(cli, folder):
         stored = (read_json(run / file) for run in runs)
         taus = sorted(sum(x["tokens"]) / sum(x["rounds"]) for x in stored)
         assert sorted(row["tau"] for row in json_lines(done.out)) == pytest.approx(taus)
-        assert "sits it now" not in done.err
+        assert "takes it now" not in done.err
 
 
 def test_an_edit_that_was_recorded_under_an_older_path_is_still_known(cli, folder):
