@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,10 +38,10 @@ def draw_anchors(sample: Sample, count: int, rng: random.Random) -> list[int]:
     return anchors + [sample.length - 1] * (count - len(anchors))
 
 
-def frequent_tokens(samples: Sequence[Sample], vocab_size: int, count: int) -> Tensor:
-    """The draft vocabulary: the tokens that occur in the most responses, then the lowest ids,
-    which in a BPE are the commonest in text at large."""
-    seen = torch.zeros(vocab_size)
+def frequent_tokens(samples: Sequence[Sample], size: int, count: int, old: Any = None) -> Tensor:
+    """The draft vocabulary: the tokens that occur in the most responses, then the lowest ids, which
+    in a BPE are the commonest in text at large. It takes two to oust one of an `old` vocabulary."""
+    seen = torch.zeros(size) if old is None else 1.5 * torch.bincount(old.cpu(), minlength=size)
     for sample in samples[:20000]:
         seen[sample.tokens()[sample.prompt_length :]] += 1
     return seen.argsort(descending=True, stable=True)[:count].sort().values

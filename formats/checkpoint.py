@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from drafter import Drafter, DrafterConfig
-from errors import ALIASES, UserError, note
+from errors import UserError, note
 from formats import configs
 from formats.configs import Config, ForeignConfig, PublishedConfig, kind_of
-from formats.hub import find_folder
 from formats.weights import fill, in_dtype, read_index, read_tensor, stored_tensors, without_weights
 from model import Target, TargetConfig
 from support import release
@@ -70,7 +69,6 @@ def read_origin(folder: Path) -> Origin | None:
 @torch.inference_mode(False)  # whose tensors could never be trained
 def load_target(folder: Path, runtime: Runtime, config: TargetConfig | None = None) -> Target:
     """As the runtime's back end runs it: on a CPU, packed, and only to be called."""
-    folder = folder if str(folder) in ALIASES else find_folder(str(folder))
     config = config or configs.read_target_config(folder)
     if isinstance(config, ForeignConfig):
         from formats.foreign import ForeignTarget, pretrained

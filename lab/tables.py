@@ -47,7 +47,7 @@ def print_tables(title: str, rows: Sequence[dict[str, Any]]) -> None:
     print(f"{title}, {rows[0]['repeated_4_grams']:.0%} of 4-grams repeat\n\n{markdown(table)}\n")
     if "bandwidth_share" in (plain := rows[0]):
         share, whole = plain["bandwidth_share"], plain["bandwidth_gb_s"]
-        print(f"a plain step reads its weights at {share:.0%} of the {whole:.1f} GB/s of a sum")
+        print(f"a plain step reads its weights at {share:.0%} of the memory's {whole:.1f} GB/s")
     for row in rows:
         if gaps := ", ".join(f"{gap:.1e}" for gap in row["logit_gaps"]):
             print(f"{row['method']} parts from plain at logit gaps of {gaps}")

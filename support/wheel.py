@@ -10,7 +10,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class PackageHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root, editable = Path(self.root), version == "editable"
-        self.staging = tempfile.TemporaryDirectory()
+        self.staging = tempfile.TemporaryDirectory()  # deleted when the build ends
         init = (root / "support/package.py").read_text(encoding="utf-8")
         init += f"__path__.append({self.root!r})  # the clone\n" * editable
         made = {"__init__.py": init, "__main__.py": "from nanodflash import main\n\nmain()\n"}
@@ -22,6 +22,3 @@ class PackageHook(BuildHookInterface):
         files = (*root.glob("*.py"), *(path for folder in folders for path in folder.glob("*.*")))
         for path in () if editable else files:
             included[str(path)] = f"nanodflash/{path.relative_to(root).as_posix()}"
-
-    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
-        self.staging.cleanup()

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ from helpers import (
 )
 
 import train
+from data.store import read_shards
 from errors import run
 from formats.checkpoint import load_extras, load_target
 from support import files
@@ -160,7 +162,28 @@ def test_a_warm_start_of_no_steps_saves_the_same_tensors(cli, kind):
     assert same_tensors(weights(REFERENCE / kind), weights(f"out/{kind}"))
     cli("train", *TINY, "--init", f"out/{kind}", "--steps", 2, "--out", "more")
     cli("train", *TINY, "--init", "more", "--steps", 0, "--out", "copy")
-    assert same_tensors(weights("more", "extras.tensors"), weights("copy", "extras.tensors"))
+    more, copy = (weights(out, "extras.tensors") for out in ("more", "copy"))
+    assert same_tensors(more | {"vocabulary": copy["vocabulary"]}, copy)
+
+
+def test_a_warm_start_fits_the_draft_vocabulary_to_its_responses_once(cli):
+    def vocabulary(out):
+        return weights(out, "extras.tensors")["vocabulary"].tolist()
+
+    cli("train", *TINY, "--steps", 0, "--vocabulary", 8, "--out", "old")
+    tensors, notes = files.read_tensors(path := Path("old/extras.tensors"))
+    files.tensor_file(tensors | {"vocabulary": torch.arange(8)}, notes)(path)
+    cli("train", *TINY, "--steps", 1, "--init", "old", "--out", "new", "--data", "fresh")
+    (data,) = Path("fresh").iterdir()
+    samples = [x for shard in read_shards(data) for x in shard.samples][1:]  # one is held out
+    seen = Counter(id for x in samples for id in {*x.tokens()[x.prompt_length :].tolist()})
+    wanted = sorted({*seen, *range(8)}, key=lambda id: (-seen[id] - 1.5 * (id < 8), id))[:8]
+    assert vocabulary("new") == sorted(wanted) != [*range(8)]
+    assert not {"layers", "block"} & {*files.read_json(Path("new/exam.json"))["flags"]}
+
+    shutil.copy(path, "new")
+    cli("train", "--resume", "--out", "new", "--steps", 2)
+    assert vocabulary("new") == [*range(8)]
 
 
 def test_paper_trains_nothing_beyond_the_papers(cli):

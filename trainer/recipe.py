@@ -23,6 +23,7 @@ VERSION, RECIPE = 1, "training.json"
 ADJUSTABLE = {"minutes", "steps", "lr", "micro_batch", "feature_gb", "data"}
 ADJUSTABLE |= {"target"}  # it may have moved; its weights are checked to be the same
 ADJUSTABLE |= {"save_seconds", "evaluations", "exam", "dtype", "tune"}
+SHAPE = "layers", "taps", "block", "mlp_width"  # which --init fixes
 OF_THIS_COMMAND = {"out", "resume", "device", "compile", "threads", "typed"}
 
 
@@ -32,7 +33,7 @@ def check(flags: TrainFlags) -> None:
     flags = replace(flags, **zeros)  # which ask for no extension
     if flags.text and flags.target != "scratch":
         raise UserError("--text is what a scratch target learns from. Add --target scratch.")
-    if flags.init and (name := flags.given("layers", "taps", "block", "mlp_width", *parts)):
+    if flags.init and (name := flags.given(*SHAPE, *parts)):
         raise UserError(f"--init fixes the drafter's shape. Drop {name}.")
     name = flags.given("layers", "taps", "head_width", "decay", "distil", *parts)
     if name and flags.drafter == "eagle3":
@@ -221,4 +222,5 @@ def facts(folder: Path) -> dict[str, Any]:
     for name in ("target", "init", "data", "text", "prompts"):
         flags[name] = flags.get(name) and " ".join(Path(x).name for x in each(flags[name]))
     samples = flags.get("samples") or data.get("samples")
+    flags = {name: x for name, x in flags.items() if not (flags["init"] and name in SHAPE)}
     return {"flags": flags, "data": f"{data.get('key')}, {samples} samples"}

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import shlex
 import signal
 import statistics
 import sys
@@ -72,10 +73,11 @@ class Run:
         held_out_loss: Callable[[float], float] | None = None,  # given the progress
         save_seconds: float = 60,
         evaluations: int = EVALUATIONS,
-        again: str = "with --resume",  # how the user takes the run up again
+        out: str = "",  # the --out to resume with, if that is not the folder
     ) -> None:
         self.folder, self.model, self.optimizer, self.world = folder, model, optimizer, world
-        self.budget, self.export, self.evaluate, self.again = budget, export, evaluate, again
+        self.budget, self.export, self.evaluate = budget, export, evaluate
+        self.again = f"with --resume --out {shlex.quote(out or str(folder))}"
         self.save_seconds, self.evaluations, self.step = save_seconds, evaluations, 0
         self.age = self.trained = 0.0  # seconds before this start: in all, and in the loop
         self.saved_step: int | None = None

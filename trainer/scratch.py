@@ -97,7 +97,7 @@ class NextTokenLoss(nn.Module):
 
 
 def pretrain(
-    folder: Path, text: str, budget: Budget, runtime: Runtime, seed: int, again: str, fit: Any
+    folder: Path, text: str, budget: Budget, runtime: Runtime, seed: int, out: str, fit: Any
 ) -> None:
     """Makes a target in `folder`, with train.py's `fit`. An unfinished one is taken up again."""
     gpu, world = runtime.device.type != "cpu", runtime.world
@@ -131,7 +131,7 @@ def pretrain(
     optimizer = make_optimizer(loss, 3e-3 if config.width < 256 else 1e-3)
     count = sum(parameter.numel() for parameter in loss.parameters())
     note(f"pretraining a target of {count:,} parameters on {len(tokens):,} tokens")
-    fit(Run(folder, loss, optimizer, budget, world, again=again), batches, runtime)
+    fit(Run(folder, loss, optimizer, budget, world, out=out), batches, runtime)
     if world.rank == 0:
         write_files(folder, target_files(loss.target))
         (folder / STATE).unlink()

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -141,8 +140,7 @@ def pretrain(flags: TrainFlags, start: Start, budget: Budget, runtime: Runtime, 
     if start.text and not scratch.exists(folder := Path(start.target)):
         record(flags, start, runtime.world)
         budget = replace(budget, seconds=PRETRAINING_SHARE * budget.seconds, reserve=0)
-        again = f"with --resume --out {shlex.quote(flags.out)}"
-        scratch.pretrain(folder, start.text, budget, runtime, flags.seed, again, fit)
+        scratch.pretrain(folder, start.text, budget, runtime, flags.seed, flags.out, fit)
 
 
 def settle(
@@ -195,6 +193,9 @@ def extras(flags: TrainFlags, start: Start, config: DrafterConfig, own: Any, sam
     if not own or own.vocabulary is None:
         vocabulary = frequent_tokens(samples, config.vocab_size, flags.vocabulary)
         own = Extras(config, vocabulary, flags.head_width, start.reads_lookup)
+    elif start.init != Path(flags.out):  # a fine-tune has its own words
+        old = own.vocabulary
+        own.vocabulary = frequent_tokens(samples, config.vocab_size, len(old), old)
     # Self-written prompts are short, and a user's may not be.
     own.window = 0 if flags.prompts else flags.response_tokens
     return own
