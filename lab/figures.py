@@ -165,9 +165,9 @@ def draw_verdicts(rows: list[Record], groups: list[tuple[str, list[Path]]], path
         for colour, (_, runs) in enumerate(groups):
             for lines in map(read_records, filter(Path.exists, (x / LOG for x in runs))):
                 losses = {x["step"]: x["held_out_loss"] for x in lines if "held_out_loss" in x}
-                right.plot([*losses], [*losses.values()], ".-", color=f"C{colour}")
-        right.set(xlabel="step", ylabel="loss", yscale="log")
-        _finish(right, "Each run's own loss, on held-out samples")
+                right.plot([*losses][1:], [*losses.values()][1:], ".-", color=f"C{colour}")
+        right.set(xlabel="step", ylabel="loss")
+        _finish(right, "Each run's own held-out loss, after step 0")
 
     write_files(path.parent, {path.name: partial(draw, both)})
 
