@@ -342,7 +342,7 @@ def test_the_race(cli, monkeypatch, capsys):
     """Steps stand in for its minutes, so that the test waits for no clock."""
     runs = []
 
-    def trained(copy, words, seed, out):
+    def trained(name, copy, words, seed, out):
         words = [word.replace("--minutes=6.0", "--steps=2") for word in words]
         runs.append(Path(out, str(len(runs))))
         cli("train", *TINY[4:], *words, "--evaluations=0", "--out", runs[-1])

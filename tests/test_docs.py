@@ -125,7 +125,7 @@ def test_the_manual_stays_short():
 
 
 def test_every_name_exists():
-    table = PAGES[ROOT / "docs/hacking.md"].split("\n## ")[1]
+    table = PAGES[ROOT / "docs/hacking.md"].split("## Which command")[1].split("\n## ")[0]
     names = re.findall(r"`(\w+(?:\.\w+)+)`", PAGES[ROOT / "docs/papers.md"] + table)
     assert len(names) > 20
     for name in names:
