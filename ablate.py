@@ -1,7 +1,7 @@
 """Did a change help? Trains with and without it, over several seeds, and gives a verdict.
 
     python ablate.py --idea mine.diff      # a diff; your checkout stays as it is
-    python ablate.py --idea="--layers 2"   # or train.py's flags
+    python ablate.py --idea="--layers 1"   # or train.py's flags
     python ablate.py --compare base mine   # drafters that you have, or folders of their seeds
     python ablate.py                       # the papers' claims, one by one, on a scratch target
 

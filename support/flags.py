@@ -279,7 +279,7 @@ class TrainFlags(CommonFlags):
     passes: int = flag(
         None,
         "after this many over --samples, write as many new ones; 0 for never "
-        "(default: 8 on a CPU, from --minutes 60 on, with no --samples or --prompts)",
+        "(default: 3 on a CPU, from --minutes 60 on, with no --samples or --prompts)",
         COUNT_OR_ZERO,
     )
     exam: int | None = flag(None, "prompts in the closing exam (default: 64)", number(int, 0, 64))

@@ -191,7 +191,7 @@ def test_an_hour_is_a_long_run_whose_clock_sizes_its_lots(cli, monkeypatch):
     at_step(monkeypatch, 33, lambda run: run.signals.append(2))
     flags = (*TINY[:2], *TINY[4:], "--minutes", 60)
     assert "lot 1 has" in cli("train", *flags, ok=False).err
-    assert read_json(Path("out/dflare/training.json"))["flags"]["passes"] == 8
+    assert read_json(Path("out/dflare/training.json"))["flags"]["passes"] == 3
     assert "--passes" in cli("train", *flags, "--passes", 2, "--prompts", "p.txt", ok=False).err
 
 

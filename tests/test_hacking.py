@@ -60,7 +60,7 @@ def test_the_page_works(real, request):
     small += " --evaluations 1"
     Path("causal.diff").write_text(blocks("diff")[0], encoding="utf-8")  # which the copy has
     Path("bundled").mkdir()
-    judging = judging.replace(' --idea="--layers 2"', "") + f" --seeds 1 --exam 2 --base='{small}'"
+    judging = judging.replace(' --idea="--layers 1"', "") + f" --seeds 1 --exam 2 --base='{small}'"
     commands = {} if real else {"compared": judging}
     commands |= {
         "trained": training + small,

@@ -137,11 +137,11 @@ def test_only_a_new_drafter_on_a_cpu_gets_the_quick_recipe(smol):
     def recipe(gpu=False, **given):
         flags = TrainFlags(**{"drafter": "dflare"} | given)
         flags = with_defaults(flags, read_target_config(smol), gpu, 1)
-        return flags.distil, flags.mlp_width, flags.batch
+        return flags.distil, flags.layers, flags.mlp_width, flags.batch
 
-    assert recipe() == recipe(drafter="dflash") == (1, 256, 4)
-    assert recipe(paper=True) == recipe(drafter="eagle3") == recipe(init="x") == (0, 1024, 8)
-    assert recipe(gpu=True) == (0, 1536, 16)
+    assert recipe() == recipe(drafter="dflash") == (1, 2, 256, 4)
+    assert recipe(paper=True) == recipe(drafter="eagle3") == recipe(init="x") == (0, 1, 1024, 8)
+    assert recipe(gpu=True) == (0, 3, 1536, 16)
 
 
 @pytest.mark.parametrize("given", [{"paper": True}, {"drafter": "eagle3"}])

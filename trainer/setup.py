@@ -29,7 +29,7 @@ SCRATCH_MINUTES = 9.5
 PRETRAINING_SHARE, DATA_SHARE, SCRATCH_DATA_SHARE = 0.5, 0.5, 0.15
 EXAM_SHARE, REPORT_SHARE = 0.05, 0.04
 START_UP, SHUT_DOWN = 3.0, 3.0  # seconds that pass before our clock starts, and after the report
-LONG_RUN, PASSES = 3600.0, 8  # from this many seconds on, a run keeps writing new data
+LONG_RUN, PASSES = 3600.0, 3  # from this many seconds on, a run keeps writing new data
 SAMPLES = 512  # with --steps, where no clock decides
 
 
