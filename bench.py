@@ -43,7 +43,7 @@ from formats.hub import find_folder
 from formats.locate import Setup, trained_drafters
 from lab.peers import Method, Peers, installed
 from lab.tables import print_tables
-from model import TargetConfig, causal
+from model import TargetConfig
 from sample import Reference
 from speculative import BaseProposer, Decoder, Draft, Round
 from support.measure import Result, measure, repetition, speed, tau
@@ -200,9 +200,8 @@ def logit_gap(engine: Engine, prompt: list[int], one: list[int], other: list[int
     at = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
     if at is None:
         return float("inf")
-    text, device = prompt + one[:at], engine.runtime.device
-    hidden, _ = engine.target(torch.tensor([text], device=device), *causal(0, len(text), device))
-    logits = engine.target.lm_head(hidden[0, -1:])[0]
+    text = torch.tensor([prompt + one[:at]], device=engine.runtime.device)
+    logits = engine.target.logits(text, text.new_tensor([[text.shape[1] - 1]]))[0, 0]
     return abs(float(logits[one[at]] - logits[other[at]]))
 
 

@@ -16,7 +16,7 @@ Shapes: b samples, S tokens in each, A anchors in each, B block length, T taps, 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -172,16 +172,16 @@ class DraftLoss(nn.Module):
         return total, weight, metrics
 
 
-def schedule(progress: float) -> float:
+def schedule(progress: float, fall: float = 0.0) -> float:
     """The share of the peak learning rate: a linear warm-up from 5%, then a cosine down to zero."""
     if progress < WARM_UP:
         return max(progress / WARM_UP, 0.05)
+    if fall:  # beyond the papers: stay at the peak, and fall in a line over this share of the run
+        return min(1.0, (1 - progress) / fall)
     return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
 
 
-def fit(
-    training: Run, batches: Callable[[int], Iterable[tuple[object, bool]]], runtime: Runtime
-) -> None:
+def fit(training: Run, batches: Callable[[int], Any], runtime: Runtime, fall: float = 0.0) -> None:
     """The loop of every command, for a drafter or a scratch target. To `train_drafter`'s, it adds
     a schedule, clipping, mixed precision, a batch in parts or over processes, and checkpoints.
 
@@ -221,7 +221,7 @@ def fit(
         if progress >= 1:
             return
         for group in optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * schedule(progress)
+            group["lr"] = group["peak_lr"] * schedule(progress, fall)
         optimizer.step()
 
 
@@ -249,7 +249,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         from baselines.training import eagle_run
 
         student, training, batches = eagle_run(flags, start, source, drafter, budget, runtime)
-        fit(training, batches, runtime)
+        fit(training, batches, runtime, flags.fall)
         return report(student, training)
     drafter = drafter or initialise(Drafter(drafter_config(flags, target, chat)))
     taps = drafter.config.taps + (config.layers - 1,) * bool(flags.distil)
@@ -275,7 +275,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # The loop. `student` is what gets saved in --out, and has its τ measured on held-out samples.
     student = Student(drafter, extras, held_out, source, flags, start, runtime)
     training = begin(student, loss, optimizer, batches, budget)  # its clock, log and checkpoints
-    fit(training, batches, runtime)
+    fit(training, batches, runtime, flags.fall)
     report(student, training)  # with τ on 64 fixed prompts, which ablate.py --compare reads
 
 

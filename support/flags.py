@@ -276,6 +276,7 @@ class TrainFlags(CommonFlags):
     rising: bool = flag(False, "give DFlash DFlare's rising weight of the later slots")
     decay: bool = flag(True, "weigh all slots alike, in place of Eq. 4")
     distil: float = flag(None, "how much to learn the target's logits; 0 for not", number(float, 0))
+    fall: float = flag(None, "share of the run in which --lr falls; 0: cosine", number(float, 0, 1))
     passes: int = flag(
         None,
         "after this many over --samples, write as many new ones; 0 for never "

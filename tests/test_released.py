@@ -76,7 +76,7 @@ def test_a_stored_run_keeps_its_recipe_where_the_defaults_are_others(smol, run):
     flags, _ = claim_folder(TrainFlags(out=str(RELEASED / run), resume=True))
     flags = with_defaults(flags, read_target_config(smol), False, 1)
     saved = read_json(RELEASED / run / "training.json")["flags"]
-    assert flags.distil == 0
+    assert flags.distil == flags.fall == 0
     assert all(getattr(flags, x) == saved[x] for x in ("batch", "anchors", "lr", "head_width"))
 
 

@@ -137,11 +137,11 @@ def test_only_a_new_drafter_on_a_cpu_gets_the_quick_recipe(smol):
     def recipe(gpu=False, **given):
         flags = TrainFlags(**{"drafter": "dflare"} | given)
         flags = with_defaults(flags, read_target_config(smol), gpu, 1)
-        return flags.distil, flags.layers, flags.mlp_width, flags.batch
+        return flags.distil, flags.fall, flags.layers, flags.mlp_width, flags.batch
 
-    assert recipe() == recipe(drafter="dflash") == (1, 2, 256, 4)
-    assert recipe(paper=True) == recipe(drafter="eagle3") == recipe(init="x") == (0, 1, 1024, 8)
-    assert recipe(gpu=True) == (0, 3, 1536, 16)
+    assert recipe() == recipe(drafter="dflash") == (1, 0.6, 2, 256, 4)
+    assert recipe(paper=True) == recipe(drafter="eagle3") == recipe(init="x") == (0, 0, 1, 1024, 8)
+    assert recipe(gpu=True) == (0, 0, 3, 1536, 16)
 
 
 @pytest.mark.parametrize("given", [{"paper": True}, {"drafter": "eagle3"}])
@@ -170,6 +170,16 @@ def test_gamma_and_the_schedule():
     assert [gamma(block, False, 0.9) for block in (16, 10, 8)] == pytest.approx([7, 5, 4])
     assert [gamma(16, True, p) for p in (0.0, 0.5, 1.0)] == pytest.approx([4.48, 7, 9.52], 1e-4)
     assert [schedule(p) for p in (0.02, 0.04, 0.52, 1)] == pytest.approx([0.5, 1, 0.5, 0])
+    held = [schedule(p, fall=0.6) for p in (0.02, 0.04, 0.4, 0.7, 0.85, 1)]
+    assert held == pytest.approx([0.5, 1, 1, 0.5, 0.25, 0])
+
+
+@pytest.mark.parametrize("kind", ["dflare", "eagle3"])
+def test_a_run_follows_the_schedule_that_it_was_given(cli, monkeypatch, kind):
+    asked = []
+    monkeypatch.setattr("train.schedule", lambda progress, fall: asked.append(fall) or 1.0)
+    cli("train", *TINY, "--drafter", kind, "--steps", 2, "--fall", 0.25)
+    assert asked == [0.25, 0.25]
 
 
 def test_fusion_starts_as_in_dflare():

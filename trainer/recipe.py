@@ -29,7 +29,7 @@ OF_THIS_COMMAND = {"out", "resume", "device", "compile", "threads", "typed"}
 
 def check(flags: TrainFlags) -> None:
     parts = "fusion", "own_kv", "rising"
-    zeros: Any = {name: None for name in ("distil", "head_width") if not getattr(flags, name)}
+    zeros: Any = {x: None for x in ("distil", "head_width", "fall") if not getattr(flags, x)}
     flags = replace(flags, **zeros)  # which ask for no extension
     if flags.text and flags.target != "scratch":
         raise UserError("--text is what a scratch target learns from. Add --target scratch.")
@@ -40,7 +40,7 @@ def check(flags: TrainFlags) -> None:
         raise UserError(f"EAGLE-3 has one layer, three taps and its own head. Drop {name}.")
     if flags.passes and flags.prompts:
         raise UserError("--passes needs the target to write the prompts. Drop it, or --prompts.")
-    if flags.paper and (name := flags.given("vocabulary", "head_width", "distil")):
+    if flags.paper and (name := flags.given("vocabulary", "head_width", "distil", "fall")):
         raise UserError(f"--paper trains no extension. Drop {name}.")
 
 
@@ -89,6 +89,7 @@ def with_defaults(
         "lr": 6e-4 if flags.paper or large else 3e-3 if tiny else 1e-3,
         "response_tokens": 512 if gpu else 160,
         "distil": 0.0,
+        "fall": 0.0,
         "length": min(3072, target.context),
         "save_seconds": 900.0 if large else 60.0,  # a large drafter's state is gigabytes
     }
@@ -96,7 +97,7 @@ def with_defaults(
         values |= {"layers": 1, "taps": 3, "vocabulary": max(3072, target.vocab_size // 6)}
     elif not (gpu or large or tiny or flags.paper or flags.init):  # few samples, and few steps
         values |= {"distil": 1.0, "layers": 2, "mlp_width": 256, "head_width": 256}
-        values |= {"batch": max(processes, 4), "anchors": 32, "lr": 2e-3}
+        values |= {"batch": max(processes, 4), "anchors": 32, "lr": 2e-3, "fall": 0.6}
     values = {name: value for name, value in values.items() if getattr(flags, name) is None}
     if gpu and not flags.resume and flags.feature_gb == 20 and "feature_gb" not in flags.typed:
         values["feature_gb"] = 0.0  # a GPU fills any disk in minutes, and a pass costs it little
@@ -168,15 +169,14 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
     folder = Path(flags.out)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out {folder} is a file. Name a folder.")
-    resumable = (folder / RECIPE).exists()
+    resumable, stopped = (folder / RECIPE).exists(), (folder / STATE).exists()
     record = read_record(folder / RECIPE) if resumable else {}
-    if not resumable and (folder / STATE).exists():
+    if not resumable and stopped:
         raise UserError(f"{folder / RECIPE} is missing. {go_on(folder)}")
     if not resumable and (folder / LOG).exists() and not (folder / "config.json").exists():
         raise UserError(f"{folder / LOG} is not a run's. Move it, or choose another --out.")
     taken = any((folder / name).exists() for name in (STATE, "model.safetensors", "config.json"))
-    if taken and not (flags.resume and resumable and (folder / STATE).exists()):
-        stopped = (folder / STATE).exists()
+    if taken and not (flags.resume and resumable and stopped):
         more = "add --resume" if stopped else f"start from it with --init {folder}"
         raise UserError(f"{folder} already holds a model. Change --out, delete it, or {more}.")
     if not (flags.resume and resumable):
@@ -184,8 +184,8 @@ def claim_folder(flags: TrainFlags) -> tuple[TrainFlags, dict[str, Any]]:
             note(f"{folder} holds no run to resume, so this one starts afresh")
         return flags, {}
     check_version(record.get("version"), VERSION, folder / RECIPE)
-    earlier = {"own_kv": False, "rising": False, "decay": True, "distil": 0.0}  # had no such flags
-    saved, values = earlier | record["flags"], {}
+    earlier = {"own_kv": False, "rising": False, "decay": True, "distil": 0.0, "fall": 0.0}
+    saved, values = earlier | record["flags"], {}  # earlier releases had no such flags
     for option in fields(flags):
         name, given = option.name, getattr(flags, option.name)
         if name in OF_THIS_COMMAND or name not in saved:
