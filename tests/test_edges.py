@@ -352,7 +352,7 @@ def test_on_a_mac_the_default_is_the_cpu_with_its_recipe_and_its_c(smol, monkeyp
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     flags, runtime = settled(parse(TrainFlags, None, []))
-    assert runtime.packs and (flags.layers, flags.batch) == (1, 4)
+    assert runtime.packs and (flags.layers, flags.batch) == (2, 4)
     assert type(load(drafter="none").network()).__name__ == "TargetInC"
     assert Runtime.choose("mps").device.type == "mps"
 

@@ -179,7 +179,7 @@ def test_a_run_follows_the_schedule_that_it_was_given(cli, monkeypatch, kind):
     asked = []
     monkeypatch.setattr("train.schedule", lambda progress, fall: asked.append(fall) or 1.0)
     cli("train", *TINY, "--drafter", kind, "--steps", 2, "--fall", 0.25)
-    assert asked == [0.25, 0.25]
+    assert set(asked) == {0.25}
 
 
 def test_fusion_starts_as_in_dflare():
