@@ -97,7 +97,7 @@ def with_defaults(
         values |= {"layers": 1, "taps": 3, "vocabulary": max(3072, target.vocab_size // 6)}
     elif not (gpu or large or tiny or flags.paper or flags.init):  # few samples, and few steps
         values |= {"distil": 1.0, "layers": 2, "mlp_width": 256, "head_width": 256}
-        values |= {"batch": max(processes, 4), "anchors": 32, "lr": 2e-3, "fall": 0.6}
+        values |= {"batch": max(processes, 4), "anchors": 32, "fall": 0.6}
     values = {name: value for name, value in values.items() if getattr(flags, name) is None}
     if gpu and not flags.resume and flags.feature_gb == 20 and "feature_gb" not in flags.typed:
         values["feature_gb"] = 0.0  # a GPU fills any disk in minutes, and a pass costs it little
