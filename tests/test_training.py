@@ -143,7 +143,9 @@ def test_only_a_new_drafter_on_a_cpu_gets_the_quick_recipe(smol):
     assert recipe(paper=True) == recipe(drafter="eagle3") == recipe(init="x") == (0, 0, 1, 1024, 8)
     assert recipe(gpu=True) == (0, 0, 3, 1536, 16)
     # At twice this rate the exam is level, but the previous-token head learns less of lookup.
-    assert with_defaults(TrainFlags(), read_target_config(smol), False, 1).lr == 1e-3
+    assert (
+        with_defaults(TrainFlags(drafter="dflare"), read_target_config(smol), False, 1).lr == 1e-3
+    )
 
 
 @pytest.mark.parametrize("given", [{"paper": True}, {"drafter": "eagle3"}])
