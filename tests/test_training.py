@@ -137,15 +137,13 @@ def test_only_a_new_drafter_on_a_cpu_gets_the_quick_recipe(smol):
     def recipe(gpu=False, **given):
         flags = TrainFlags(**{"drafter": "dflare"} | given)
         flags = with_defaults(flags, read_target_config(smol), gpu, 1)
-        return flags.distil, flags.fall, flags.layers, flags.mlp_width, flags.batch
+        return flags.distil, flags.fall, flags.layers, flags.mlp_width, flags.batch, flags.lr
 
-    assert recipe() == recipe(drafter="dflash") == (1, 0.6, 2, 256, 4)
-    assert recipe(paper=True) == recipe(drafter="eagle3") == recipe(init="x") == (0, 0, 1, 1024, 8)
-    assert recipe(gpu=True) == (0, 0, 3, 1536, 16)
-    # At twice this rate the exam is level, but the previous-token head learns less of lookup.
-    assert (
-        with_defaults(TrainFlags(drafter="dflare"), read_target_config(smol), False, 1).lr == 1e-3
-    )
+    # At twice this rate the exam is level, but a tree's τ is lower.
+    assert recipe() == recipe(drafter="dflash") == (1, 0.6, 2, 256, 4, 1e-3)
+    assert recipe(drafter="eagle3") == recipe(init="x") == (0, 0, 1, 1024, 8, 1e-3)
+    assert recipe(paper=True) == (0, 0, 1, 1024, 8, 6e-4)
+    assert recipe(gpu=True) == (0, 0, 3, 1536, 16, 1e-3)
 
 
 @pytest.mark.parametrize("given", [{"paper": True}, {"drafter": "eagle3"}])
